@@ -19,6 +19,8 @@ class SampleRequest:
     seed: int
     stop_tokens: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+    group: str = ""
+    """Requests of one group share prefixes, so a sampler with several caches keeps them together."""
 
 
 @dataclass(frozen=True)

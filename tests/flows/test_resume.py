@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -43,6 +44,18 @@ async def test_a_run_that_ended_with_an_epoch_goes_on_as_an_unbroken_one(light_j
     assert len(set(tasks_of(await run(light_job, tmp_path, 2)))) == 6
     folder = await run(light_job, tmp_path, 4)
     assert tasks_of(folder) == tasks_of(unbroken) and weights_in(folder.model) == weights_in(unbroken.model)
+
+
+async def test_the_sampler_is_told_each_requests_group(light_job, tmp_path):
+    groups = Counter()
+
+    class Noting(SimulatedBackend):
+        async def sample(self, request):
+            groups[request.group] += 1
+            return await super().sample(request)
+
+    await run(light_job, tmp_path, 1, kind=Noting)
+    assert groups == {f"d{draw:07}": 2 for draw in range(3)}
 
 
 async def test_a_changed_task_or_setting_is_refused_by_name(tmp_path):

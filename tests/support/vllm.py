@@ -43,8 +43,8 @@ def write_standin(folder):
     return write_program(folder / "vllm", f'PYTHONPATH={root} exec {python} -P -m tests.standins.vllm "$@"')
 
 
-def request(seed=0, *, prompt=PROMPT, max_tokens=8, temperature=0.6, **stops):
-    return SampleRequest(tuple(prompt), max_tokens, temperature, seed, **stops)
+def request(seed=0, *, prompt=PROMPT, max_tokens=8, temperature=0.6, **more):
+    return SampleRequest(tuple(prompt), max_tokens, temperature, seed, **more)
 
 
 def changed(base, folder, version, *, adapter=False):

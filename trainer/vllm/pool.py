@@ -59,7 +59,7 @@ class Pool:
     async def sample(self, request: SampleRequest) -> Turn:
         interruptions = lost = 0
         while True:
-            replica = await self._replica_for(request.prompt)
+            replica = await self._replica_for(request.group)
             try:
                 completion, version = await replica.complete(request)
             except ServerError as error:
@@ -88,8 +88,8 @@ class Pool:
     def _up(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.held and not self._closed]
 
-    async def _replica_for(self, prompt: Tokens) -> Replica:
-        while not ((up := self._up()) and (replica := self._routes.choose(prompt, up)).ready):
+    async def _replica_for(self, group: str) -> Replica:
+        while not ((up := self._up()) and (replica := self._routes.choose(group, up)).ready):
             await self._change()
         return replica
 

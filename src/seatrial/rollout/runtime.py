@@ -38,6 +38,10 @@ class Rollout:
     seed: int
     is_evaluation: bool = False
 
+    @property
+    def group(self) -> str:
+        return self.name.rpartition("-")[0]
+
 
 def seed_for(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:6])
@@ -138,7 +142,9 @@ class Runtime:
         config = self._config
         async with self._slots:
             began = time.monotonic()
-            session = Session(self.model, config.rollout, temperature=rollout.temperature, seed=rollout.seed)
+            session = Session(
+                self.model, config.rollout, temperature=rollout.temperature, seed=rollout.seed, group=rollout.group
+            )
             with self.gateway.opened(session) as key, connected(config, session, self._route.url, key) as agent:
                 name = episode_id(rollout.name, attempt)
                 evidence = await run_trial(config, self._store, rollout.task, name, agent, session, self._route.forward)

@@ -38,7 +38,9 @@ class Model:
 
 
 class Session:
-    def __init__(self, model: Model, settings: RolloutConfig, *, temperature: float, seed: int) -> None:
+    def __init__(
+        self, model: Model, settings: RolloutConfig, *, temperature: float, seed: int, group: str = ""
+    ) -> None:
         self.model, self.settings = model, settings
         self.exchanges: list[Exchange] = []
         self.counts: Counter[str] = Counter()
@@ -47,7 +49,7 @@ class Session:
         """The cause and the detail of something that went wrong on our side."""
         self.over = asyncio.Event()
         """Set when the agent must stop."""
-        self._temperature = temperature
+        self._temperature, self._group = temperature, group
         self._seeds = random.Random(seed)
         self._builder = PromptBuilder(model.chat, model.parser)
         self._asked: dict[tuple[Tokens, tuple[str, ...]], asyncio.Task[Exchange]] = {}
@@ -132,6 +134,7 @@ class Session:
                 seed=self._seeds.getrandbits(63),
                 stop_tokens=self.model.chat.stop_tokens,
                 stop_strings=stop,
+                group=self._group,
             )
             self._asked[prompt.tokens, stop] = task = asyncio.create_task(
                 self._sample(request, prompt, messages, tools)

@@ -31,23 +31,20 @@ pytestmark = pytest.mark.slow
 
 
 def test_groups_spread_evenly_and_stay_together():
-    rng, routes, homes = random.Random(0), Routes(), {}
-    system, closing, empty_thought = tuple(range(2000)), (1, 2, 3, 4, 5), (6, 7, 8, 9)
-    rollouts = [(task, (*system, task, *closing)) for task in range(12) for _ in range(8)]
-    rng.shuffle(rollouts)
-    for _ in range(3):
-        for task, history in rollouts:
-            assert homes.setdefault(task, home := routes.choose(history + empty_thought, "abcd")) == home
-        rollouts = [(task, (*history, *rng.choices(range(99), k=20), *closing)) for task, history in rollouts]
+    routes, homes, groups = Routes(), {}, [f"d{draw}" for draw in range(12)]
+    for group in random.Random(0).sample(groups * 24, 12 * 24):
+        assert homes.setdefault(group, home := routes.choose(group, "abcd")) == home
     assert Counter(homes.values()) == dict.fromkeys("abcd", 3)
-    moved = {task: routes.choose(history, "abc") for task, history in rollouts}
+    moved = {group: routes.choose(group, "abc") for group in groups}
     assert Counter(moved.values()) == dict.fromkeys("abc", 4)
-    assert all(moved[task] == home for task, home in homes.items() if home != "d")
+    assert all(moved[group] == home for group, home in homes.items() if home != "d")
 
 
 async def test_a_dead_or_hung_server_loses_no_work_and_comes_back(standin, model_folder, tmp_path, caplog):
     (first, model), (second, newer) = (changed(model_folder(), tmp_path, version) for version in (1, 2))
-    requests = [request(seed, prompt=(task, *PROMPT), max_tokens=60) for task in range(2) for seed in range(3)]
+    requests = [
+        request(seed, prompt=(task, *PROMPT), max_tokens=60, group=f"d{task}") for task in range(2) for seed in range(3)
+    ]
     async with pool_of(own_servers(standin, model_folder(), tmp_path, 2), stall_seconds=4) as pool:
         await pool.publish(first)
         right = await asyncio.gather(*map(pool.sample, requests))
