@@ -41,3 +41,10 @@ def memory_bytes(device: torch.device) -> int:
         if limit.exists() and (text := limit.read_text().strip()).isdigit():
             sizes.append(int(text))
     return min(sizes)
+
+
+def usable_bytes(device: torch.device) -> int:
+    """Without what other processes, such as a vLLM server, hold of a GPU just now."""
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+    return memory_bytes(device)

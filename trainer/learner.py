@@ -56,7 +56,6 @@ class Learner:
         )
         self._config, self._notify = config, notify
         self._reference = self._copy_of_weights() if config.loss.kl_coefficient else None
-        self._plain_tokens = tokens_without_checkpointing(policy, config)
 
     def update(self, batch: Batch) -> Metrics:
         examples = [example for example in batch.examples if _length(example)]
@@ -219,8 +218,9 @@ class Learner:
             )
 
     def _score(self, pack: Pack, terms: Terms) -> tuple[Tensor, Tensor]:
-        setting = self._config.activation_checkpointing
-        recompute = len(pack.tokens) > self._plain_tokens if setting == "auto" else setting
+        recompute = self._config.activation_checkpointing
+        if recompute == "auto":  # Asked each time: a server on the same GPU starts after the trainer.
+            recompute = len(pack.tokens) > tokens_without_checkpointing(self.policy, self._config)
         return self.policy.score(pack, terms.temperature, recompute=recompute)
 
     @torch.no_grad()

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from seatrial.errors import SetupError
 from seatrial.trainer.attention import tree_is_exact
 from seatrial.trainer.config import TrainerConfig
-from seatrial.trainer.devices import choose_device, choose_dtype, memory_bytes
+from seatrial.trainer.devices import choose_device, choose_dtype, memory_bytes, usable_bytes
 from seatrial.trainer.policy import Policy, choose_trained
 from seatrial.trainer.recurrent import recurrent_layers
 from seatrial.trainer.vocabulary import cannot_load
@@ -67,14 +67,14 @@ def cache_states(spec: WorkerSpec, policy: Policy) -> int:
 
 
 def tokens_without_checkpointing(policy: Policy, config: TrainerConfig) -> int:
-    """Roughly the largest pass whose activations take at most half of the memory that the weights leave."""
+    """Roughly the largest pass whose activations take at most half of the memory that is left."""
     sizes = policy.model.config.get_text_config()
     hidden = getattr(sizes, "hidden_size", 0)
     inner = getattr(sizes, "intermediate_size", None)
     values = 16 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden)
     per_token = getattr(sizes, "num_hidden_layers", 1) * values * policy.dtype.itemsize
     per_token += sum(64 * layer.value_dim for layer in recurrent_layers(policy.model))  # The delta rule is in float32.
-    room = memory_bytes(policy.device) - _resident_bytes(
+    room = usable_bytes(policy.device) - _resident_bytes(
         policy.model, config, policy.device, policy.dtype, samples=True
     )
     sharers = config.ranks.per_node if policy.device.type == "cpu" else 1
