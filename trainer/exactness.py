@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from seatrial.trainer.attention import attend
 from seatrial.trainer.layout import Layout
-from seatrial.trainer.protocols import Turn
+from seatrial.trainer.protocols import Turn, count_sampled
 from seatrial.trainer.tree import Pack, pack_turns
 
 # Rounding moves a 135M model by 3e-6 and 0.04. A token that sees a wrong branch moves by about 1.
@@ -25,7 +25,7 @@ class InexactError(Exception):
 
 def probe_logprobs(score: Callable[[Pack], Tensor], vocabulary: int, *, branching: bool) -> Tensor:
     turns = _probe(vocabulary, trunk=6)
-    logprob_N = torch.empty(sum(len(turn.sampled) for turn in turns))
+    logprob_N = torch.empty(count_sampled(turns))
     with torch.no_grad():
         for pack in pack_turns(turns, budget=1000, branching=branching):
             logprob_N[pack.terms] = score(pack).cpu()

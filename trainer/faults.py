@@ -51,7 +51,7 @@ def relief(turns: Sequence[Turn], config: TrainerConfig, *, branching: bool = Tr
     # The first rank has the costliest pack.
     packs = share_turns(turns, budget=config.micro_batch_tokens, branching=branching, rank=0, ranks=config.ranks.count)
     largest = max((len(pack.tokens) for pack in packs if pack), default=0)
-    if largest > max((len(turn.prompt) + len(turn.sampled) - 1 for turn in turns), default=0):
+    if largest > max((turn.length - 1 for turn in turns), default=0):
         return Relief(f"Going on with trainer.micro_batch_tokens={largest // 2}.", {"micro_batch_tokens": largest // 2})
     if config.activation_checkpointing == "auto":
         return Relief("Going on with trainer.activation_checkpointing=true.", {"activation_checkpointing": True})
@@ -59,7 +59,7 @@ def relief(turns: Sequence[Turn], config: TrainerConfig, *, branching: bool = Tr
 
 
 def does_not_fit(turns: Sequence[Turn]) -> SeatrialError:
-    longest = max((len(turn.prompt) + len(turn.sampled) for turn in turns), default=0)
+    longest = max((turn.length for turn in turns), default=0)
     return SeatrialError(
         f"The trainer ran out of memory on a single episode of {longest:,} tokens, so a smaller "
         "trainer.micro_batch_tokens cannot help. Free the device of other work, turn on "

@@ -14,7 +14,7 @@ from seatrial.errors import SeatrialError
 from seatrial.trainer import faults, losses
 from seatrial.trainer.config import TrainerConfig
 from seatrial.trainer.policy import Policy
-from seatrial.trainer.protocols import Batch, Example, Metrics, Turn
+from seatrial.trainer.protocols import Batch, Example, Metrics, Turn, count_sampled
 from seatrial.trainer.ranks import local, whole
 from seatrial.trainer.sizing import tokens_without_checkpointing
 from seatrial.trainer.tree import Pack, Span, share_turns
@@ -58,7 +58,7 @@ class Learner:
         self._reference = self._copy_of_weights() if config.loss.kl_coefficient else None
 
     def update(self, batch: Batch) -> Metrics:
-        examples = [example for example in batch.examples if _length(example)]
+        examples = [example for example in batch.examples if count_sampled(example.turns)]
         if self.version == 0 and not batch.supervised:
             self.optimizer.state.clear()  # A warm start's moments belong to another loss.
         count = min(1 if batch.supervised else self._config.updates_per_batch, len(examples))
@@ -81,7 +81,7 @@ class Learner:
     def terms(self, examples: Sequence[Example], batch: Batch) -> Terms:
         """Episodes with no advantage count in the averaging, but are computed only if they can change the result."""
         config = self._config
-        lengths = [_length(example) for example in examples]
+        lengths = [count_sampled(example.turns) for example in examples]
         by_sequence = config.loss.averages_by_sequence and not batch.supervised
         weights = losses.term_weights(lengths, by_sequence=by_sequence).split(lengths)
         needed = [index for index, example in enumerate(examples) if example.advantage or config.loss.kl_coefficient]
@@ -99,7 +99,7 @@ class Learner:
             sampled_N=torch.tensor(sampled, dtype=torch.float32, device=self.policy.device),
             stale_N=torch.tensor(stale, device=self.policy.device),
             temperature=batch.temperature,
-            tokens_in_rows=sum(len(turn.prompt) + len(turn.sampled) for turn in turns),
+            tokens_in_rows=sum(turn.length for turn in turns),
             has_gradient=bool(needed),
             supervised=batch.supervised,
         )
@@ -252,10 +252,6 @@ def _swap(first: Tensor, second: Tensor) -> None:
     first ^= second
     second ^= first
     first ^= second
-
-
-def _length(example: Example) -> int:
-    return sum(len(turn.sampled) for turn in example.turns)
 
 
 def _combined(results: list[Metrics]) -> Metrics:

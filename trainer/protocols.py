@@ -1,5 +1,6 @@
 """What the rest of Seatrial knows of a trainer: two protocols, and the plain records that cross them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -34,6 +35,14 @@ class Turn:
     finish_reason: FinishReason
     version: int
     """The count of updates in the weights that sampled it."""
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.sampled)
+
+
+def count_sampled(turns: Iterable[Turn]) -> int:
+    return sum(len(turn.sampled) for turn in turns)
 
 
 @dataclass(frozen=True)

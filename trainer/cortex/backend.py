@@ -28,7 +28,7 @@ from seatrial.trainer.cortex.rows import Row, rows_of
 from seatrial.trainer.cortex.sampler import CortexSampler
 from seatrial.trainer.cortex.service import in_thread, make_client
 from seatrial.trainer.cortex.session import Refusal, Session
-from seatrial.trainer.protocols import Batch, Metrics, Readiness, Sampler
+from seatrial.trainer.protocols import Batch, Metrics, Readiness, Sampler, count_sampled
 from seatrial.trainer.vocabulary import Vocabulary, read_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -261,8 +261,8 @@ class CortexBackend:
         return {name: value for name, value in metrics.items() if math.isfinite(value)} | {
             "optimizer_steps": int(steps),
             "non_finite_steps": int(not steps),
-            "tokens_trained": sum(len(turn.sampled) for turn in turns),
-            "tokens_in_rows": sum(len(turn.prompt) + len(turn.sampled) for turn in turns),
+            "tokens_trained": count_sampled(turns),
+            "tokens_in_rows": sum(turn.length for turn in turns),
         }
 
     def _refuse_mismatch(self, gap: float) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from seatrial.trainer.protocols import Example, Tokens, Turn
+from seatrial.trainer.protocols import Example, Tokens, Turn, count_sampled
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Row:
 def rows_of(examples: Sequence[Example], *, by_sequence: bool) -> list[Row]:
     """The averaging is folded into the weights, since Cortex would average over rows and not over episodes. Episodes
     with no advantage count in it, and are not sent."""
-    lengths = [sum(len(turn.sampled) for turn in example.turns) for example in examples]
+    lengths = [count_sampled(example.turns) for example in examples]
     tokens, episodes = sum(lengths), sum(map(bool, lengths))
     return [
         Row(_tokens(turns[0]), turns, example.advantage / (length * episodes if by_sequence else tokens))

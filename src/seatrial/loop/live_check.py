@@ -12,7 +12,7 @@ from seatrial.errors import SeatrialError, SetupError
 from seatrial.loop.active import ActiveRun
 from seatrial.loop.backends import make_backend
 from seatrial.releasing import release_all
-from seatrial.trainer.protocols import Backend, Batch, Example, SampleRequest, Turn
+from seatrial.trainer.protocols import Backend, Batch, Example, SampleRequest, Turn, count_sampled
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ async def _exercise(run: ActiveRun, backend: Backend, context: int, say: Callabl
         return metrics.get("logprob_gap")
 
     before = await sample()
-    say(f"sampled {sum(len(turn.sampled) for turn in before)} tokens in {len(before)} replies.")
+    say(f"sampled {count_sampled(before)} tokens in {len(before)} replies.")
     _require_agreement(first := await update(before), config, "before any update")
     await backend.sync()
     after = await sample()

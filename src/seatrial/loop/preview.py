@@ -11,6 +11,7 @@ from seatrial.rollout.runtime import Rollout, seed_for
 from seatrial.rollout.trajectories import load_json
 from seatrial.runs.metrics import step_metrics
 from seatrial.runs.records import Episode
+from seatrial.trainer.protocols import count_sampled
 from seatrial.trainer.tree import pack_turns
 
 logger = logging.getLogger(__name__)
@@ -69,11 +70,11 @@ def _estimate(run: ActiveRun, groups: Sequence[Sequence[Episode]]) -> list[str]:
     if not played or metrics["mean_reward"] is None:
         return lines
     rollouts = steps * settings.tasks_per_step * settings.group_size
-    sampled = statistics.fmean(sum(len(turn.sampled) for turn in episode.turns) for episode in played)
+    sampled = statistics.fmean(count_sampled(episode.turns) for episode in played)
     opening = statistics.fmean(len(episode.turns[0].prompt) for episode in played)
     distinct = statistics.fmean(len(pack_turns(episode.turns, budget=1 << 62)[0].tokens) for episode in played)
     computed = rollouts * (distinct - opening) + rollouts / settings.group_size * opening
-    longest = max(len(turn.prompt) + len(turn.sampled) for episode in played for turn in episode.turns)
+    longest = max(turn.length for episode in played for turn in episode.turns)
     return [
         f"Mean reward {metrics['mean_reward']:.3f}; the rewards differ in {metrics['groups_with_signal']} of "
         f"{len(groups)} groups; {metrics.get('unparsed_tool_calls', 0)} tool calls did not parse.",

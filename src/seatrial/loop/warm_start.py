@@ -91,7 +91,7 @@ def _demonstration(trial: Path, model: Model, reward_key: str | None) -> Example
         return "unreadable"
     if not turns:
         return "with no reply"
-    too_long = any(len(turn.prompt) + len(turn.sampled) > model.context_tokens for turn in turns)
+    too_long = any(turn.length > model.context_tokens for turn in turns)
     return "past rollout.max_context" if too_long else Example(turns, advantage=1.0)
 
 

@@ -111,7 +111,7 @@ def completion(request: ChatRequest, exchange: Exchange, chat: Chat) -> dict[str
         "usage": {
             "prompt_tokens": len(turn.prompt),
             "completion_tokens": len(turn.sampled),
-            "total_tokens": len(turn.prompt) + len(turn.sampled),
+            "total_tokens": turn.length,
         },
     }
     if request.logprobs and turn.logprobs is not None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from seatrial.errors import SeatrialError, SetupError, first_line
 from seatrial.runs.records import Episode
+from seatrial.trainer.protocols import count_sampled
 
 _KEY = "rollout.reward_function"
 
@@ -45,7 +46,7 @@ def shaped(episode: Episode, function: RewardFunction, trial: Path) -> Episode:
     outcome = episode.outcome
     if outcome.reward is None:
         return episode
-    tokens = sum(len(turn.sampled) for turn in episode.turns)
+    tokens = count_sampled(episode.turns)
     graded = Graded(
         episode.task, outcome.reward, dict(outcome.rewards), outcome.ending, len(episode.turns), tokens, trial
     )

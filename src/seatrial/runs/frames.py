@@ -11,6 +11,7 @@ from seatrial.runs.folder import RunFolder
 from seatrial.runs.records import Episode, Outcome
 from seatrial.runs.report.reading import Record, advantages, find_run, numbers, place_of, settings, was_applied
 from seatrial.text import well_formed
+from seatrial.trainer.protocols import count_sampled
 
 _STEP_TYPES = {"step": "int64", "mean_reward": "float64", "graded": "Int64", "errored": "Int64", "seconds": "float64"}
 _EVAL_TYPES = {"step": "int64", "avg_score": "float64", "standard_error": "float64", "tasks": "Int64"}
@@ -108,8 +109,8 @@ def _episode_row(episode: Episode) -> dict[str, Any]:
         "cause": outcome.cause,
         "detail": well_formed(outcome.detail),
         "turns": len(turns),
-        "tokens_sampled": sum(len(turn.sampled) for turn in turns),
-        "longest_context": max((len(turn.prompt) + len(turn.sampled) for turn in turns), default=0),
+        "tokens_sampled": count_sampled(turns),
+        "longest_context": max((turn.length for turn in turns), default=0),
         "version": min((turn.version for turn in turns), default=None),
         "seconds": episode.seconds,
         **numbers({"rewards": outcome.rewards, "counts": episode.counts}),

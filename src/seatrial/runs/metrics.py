@@ -8,7 +8,7 @@ from typing import Any
 
 from seatrial.runs.records import Episode
 from seatrial.trainer.advantages import group_advantages, has_signal
-from seatrial.trainer.protocols import Example
+from seatrial.trainer.protocols import Example, count_sampled
 
 type Group = Sequence[Episode]
 
@@ -70,7 +70,7 @@ def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
         "retried": sum(episode.attempt > 1 for episode in episodes),
         "mean_turns": _mean([len(episode.turns) for episode in graded]),
         "truncation_rate": _mean([turn.finish_reason == "length" for turn in turns]),
-        "tokens_sampled": sum(len(turn.sampled) for turn in turns),
+        "tokens_sampled": count_sampled(turns),
         **counts,
         "endings": dict(Counter(episode.outcome.ending for episode in episodes)),
         "errors": dict(Counter(episode.outcome.cause for episode in episodes if episode.outcome.reward is None)),

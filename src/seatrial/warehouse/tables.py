@@ -15,6 +15,7 @@ from seatrial.durable import read_json
 from seatrial.redaction import redacted
 from seatrial.runs.folder import RunFolder
 from seatrial.text import well_formed
+from seatrial.trainer.protocols import count_sampled
 
 MAX_TEXT_CHARS = 4000
 
@@ -132,7 +133,7 @@ def _episode_row(folder: RunFolder, name: str, known: Row) -> Row:
         "CAUSE": outcome.cause,
         "DETAIL": outcome.detail or None,
         "TURNS": len(episode.turns),
-        "TOKENS_SAMPLED": sum(len(turn.sampled) for turn in episode.turns),
+        "TOKENS_SAMPLED": count_sampled(episode.turns),
         "SECONDS": episode.seconds,
         "FINISHED_AT": _written_at(folder.path / "episodes" / f"{name}.json"),
         "REWARDS": outcome.rewards,

@@ -10,6 +10,7 @@ from seatrial.runs.records import Outcome
 from seatrial.runs.report.reading import Outline, Place, Record, advantages, outline, place_of, was_applied
 from seatrial.runs.report.templates import visible
 from seatrial.runs.report.transcripts import Decoder, transcript
+from seatrial.trainer.protocols import count_sampled
 
 MOST_STEPS = 10
 MOST_GROUPS = 8
@@ -83,7 +84,7 @@ def browser_round(folder: RunFolder, source: Round, config: Record, decoder: Dec
             return False
         room -= cost
         for member, episode, (turns, _) in zip(members, episodes, texts, strict=True):
-            sampled = sum(len(turn.sampled) for turn in episode.turns)
+            sampled = count_sampled(episode.turns)
             member.update(turns=turns, turn_count=len(episode.turns), tokens=sampled, seconds=episode.seconds)
         return True
 
