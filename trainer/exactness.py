@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from seatrial.trainer.attention import attend
 from seatrial.trainer.layout import Layout
 from seatrial.trainer.protocols import Turn, count_sampled
+from seatrial.trainer.skeleton import head_width
 from seatrial.trainer.tree import Pack, pack_turns
 
 # Rounding moves a 135M model by 3e-6 and 0.04. A token that sees a wrong branch moves by about 1.
@@ -40,7 +41,7 @@ def check_logprobs(gap: float, dtype: torch.dtype) -> None:
 def check_kernel(config: Any, device: torch.device, dtype: torch.dtype) -> None:
     """The attention kernel's output and gradients, with the model's head sizes, against a dense mask's."""
     (pack,) = pack_turns(_probe(1000, trunk=270), budget=1000)
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    width = head_width(config)
     heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
     generator = torch.Generator().manual_seed(0)
     *inputs, grad = (

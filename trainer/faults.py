@@ -68,6 +68,15 @@ def does_not_fit(turns: Sequence[Turn]) -> SeatrialError:
     )
 
 
+def refuse_mismatch(gap: float, config: TrainerConfig, *, first_cure: str) -> None:
+    if config.max_logprob_gap is not None and gap > config.max_logprob_gap:
+        raise SeatrialError(
+            f"The sampler's and the trainer's log-probabilities differ by {gap:.3g} on average, past "
+            f"trainer.max_logprob_gap={config.max_logprob_gap:g}, so the update was not applied. They are not running "
+            f"the same policy. Try {first_cure}, or raise the limit and set trainer.loss.importance_cap=2."
+        )
+
+
 def _mentions(error: BaseException, words: Sequence[str]) -> bool:
     text = f"{type(error).__name__}: {error}"
     return any(word in text for word in words)

@@ -10,7 +10,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from seatrial.errors import SeatrialError
 from seatrial.trainer import faults, losses
 from seatrial.trainer.config import TrainerConfig
 from seatrial.trainer.policy import Policy
@@ -179,7 +178,7 @@ class Learner:
     def _step(self, terms: Terms, old_N: Tensor | None, learning_rate: float) -> Metrics:
         try:
             metrics = self._within_memory(partial(self.backward, old_N=old_N), terms)
-            self._refuse_mismatch(metrics["logprob_gap"])
+            faults.refuse_mismatch(metrics["logprob_gap"], self._config, first_cure="trainer.precision=float32")
             weights = self.policy.trained().values()
             norm = whole(torch.nn.utils.clip_grad_norm_(weights, self._config.max_grad_norm or math.inf)).item()
             steps = terms.has_gradient and math.isfinite(norm)
@@ -207,15 +206,6 @@ class Learner:
                 raise faults.does_not_fit(terms.turns)
             self._config = self._config.model_copy(update=found.changes)
             self._notify(Notice(f"The trainer ran out of memory. {found.text}", found.changes))
-
-    def _refuse_mismatch(self, gap: float) -> None:
-        limit = self._config.max_logprob_gap
-        if limit is not None and gap > limit:
-            raise SeatrialError(
-                f"The sampler's and the trainer's log-probabilities differ by {gap:.3g} on average, past "
-                f"trainer.max_logprob_gap={limit:g}, so the update was not applied. They are not running the same "
-                "policy. Try trainer.precision=float32, or raise the limit and set trainer.loss.importance_cap=2."
-            )
 
     def _score(self, pack: Pack, terms: Terms) -> tuple[Tensor, Tensor]:
         recompute = self._config.activation_checkpointing

@@ -1,7 +1,8 @@
-"""What the driver can learn of the machine's memory without torch, and without taking a GPU."""
+"""What the driver can learn of the machine's GPUs and memory without torch, and without taking a GPU."""
 
 import asyncio
 import logging
+import os
 import subprocess
 import time
 from collections.abc import Sequence
@@ -21,6 +22,25 @@ def kills_for_memory() -> int:
         return int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines()).get("oom_kill", 0))
     except OSError:
         return 0
+
+
+def visible_gpus() -> list[str]:
+    """Their UUIDs, in the order of `cuda:N`. Needs no torch, and takes no GPU."""
+    try:
+        present = _ask_nvidia_smi("uuid").split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    visible = []
+    for word in map(str.strip, listed.split(",")):
+        if word.startswith("MIG-"):
+            return [word]  # A process can use only one slice.
+        found = [uuid for index, uuid in enumerate(present) if word == str(index) or (word and uuid.startswith(word))]
+        if len(found) != 1:
+            break  # As CUDA does.
+        visible += found
+    return visible
 
 
 async def wait_for_gpus(uuids: Sequence[str], needed: int, seconds: float) -> None:
@@ -45,11 +65,15 @@ async def wait_for_gpus(uuids: Sequence[str], needed: int, seconds: float) -> No
 
 def _free_memory() -> dict[str, int]:
     """In bytes, by UUID. A GPU that does not tell, such as a MIG slice, is left out."""
-    command = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
     try:
-        output = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+        output = _ask_nvidia_smi("uuid,memory.free")
     except (OSError, subprocess.SubprocessError) as error:
         logger.warning("Cannot tell whether the GPUs are busy, so the run goes on: %s", error)
         return {}
     rows = (line.partition(",") for line in output.splitlines())
     return {uuid.strip(): int(mebibytes) << 20 for uuid, _, mebibytes in rows if mebibytes.strip().isdigit()}
+
+
+def _ask_nvidia_smi(columns: str) -> str:
+    command = ["nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader,nounits"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout

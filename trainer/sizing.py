@@ -4,7 +4,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from seatrial.errors import SetupError
 from seatrial.trainer.attention import tree_is_exact
@@ -12,7 +11,7 @@ from seatrial.trainer.config import TrainerConfig
 from seatrial.trainer.devices import choose_device, choose_dtype, memory_bytes, usable_bytes
 from seatrial.trainer.policy import Policy, choose_trained
 from seatrial.trainer.recurrent import recurrent_layers
-from seatrial.trainer.vocabulary import cannot_load
+from seatrial.trainer.skeleton import head_width, skeleton_of
 from seatrial.trainer.wire import Footprint, WorkerSpec
 
 
@@ -23,7 +22,7 @@ def measure(spec: WorkerSpec) -> Footprint:
     except SetupError as error:
         problems += error.problems
     try:
-        model = _skeleton(spec)
+        model = choose_trained(skeleton_of(spec.model), spec.trainer)
     except SetupError as error:
         problems += error.problems
     if problems:
@@ -55,7 +54,7 @@ def cache_tokens(spec: WorkerSpec, policy: Policy) -> int:
         return max(spec.trainer.kv_cache_tokens, spec.context_tokens)
     config = policy.model.config
     layers = config.num_hidden_layers - len(recurrent_layers(policy.model))
-    width = 2 * layers * config.num_key_value_heads * _head_width(config) + config.hidden_size
+    width = 2 * layers * config.num_key_value_heads * head_width(config) + config.hidden_size
     affordable = memory_bytes(policy.device) // 10 // int(width * policy.dtype.itemsize)
     return max(spec.context_tokens, min(spec.concurrency * spec.context_tokens, affordable))
 
@@ -95,22 +94,3 @@ def _resident_bytes(
 def _counts(model: Any) -> tuple[int, int]:
     weights = list(model.parameters())
     return sum(weight.numel() for weight in weights), sum(weight.numel() for weight in weights if weight.requires_grad)
-
-
-def _head_width(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-
-
-def _skeleton(spec: WorkerSpec) -> Any:
-    try:
-        config = AutoConfig.from_pretrained(spec.model.name, revision=spec.model.revision)
-    except Exception as error:
-        raise cannot_load(spec.model, error) from None
-    try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config)
-    except ValueError:
-        raise SetupError(
-            f"model.name: {spec.model.name} is a {config.model_type}, not a causal language model."
-        ) from None
-    return choose_trained(model, spec.trainer)

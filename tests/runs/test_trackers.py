@@ -135,7 +135,7 @@ def test_a_fault_is_one_warning_and_spares_the_other_tracker(run, caplog):
 def test_every_missing_extra_and_wrong_name_is_named(monkeypatch):
     check_trackers(["tensorboard", "wandb"])
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
-    with pytest.raises(SetupError, match=r"(?s)pip install 'seatrial\[tensorboard\]'.*Did you mean wandb\?"):
+    with pytest.raises(SetupError, match=r"(?s)pip install .*'seatrial\[tensorboard\]'.*Did you mean wandb\?"):
         check_trackers(["tensorboard", "wanbd"])
 
 

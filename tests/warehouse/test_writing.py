@@ -254,7 +254,7 @@ def test_preflight_names_what_is_wrong_with_the_output(warehouse, configure, mon
         f"SEATRIAL_{name}" for name in ("EVALS", "RUNS", "STEPS")
     ]
     monkeypatch.setitem(sys.modules, "snowflake.connector", None)
-    with pytest.raises(SetupError, match=r"pip install 'seatrial\[snowflake\]'"):
+    with pytest.raises(SetupError, match=r"pip install .*'seatrial\[snowflake\]'"):
         check_warehouse(config)
 
 

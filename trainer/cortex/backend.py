@@ -28,6 +28,7 @@ from seatrial.trainer.cortex.rows import Row, rows_of
 from seatrial.trainer.cortex.sampler import CortexSampler
 from seatrial.trainer.cortex.service import in_thread, make_client
 from seatrial.trainer.cortex.session import Refusal, Session
+from seatrial.trainer.faults import refuse_mismatch
 from seatrial.trainer.protocols import Batch, Metrics, Readiness, Sampler, count_sampled
 from seatrial.trainer.vocabulary import Vocabulary, read_vocabulary
 
@@ -252,7 +253,7 @@ class CortexBackend:
         except Refusal as error:
             raise SeatrialError(f"{error}{_cure(str(error))}") from None
         metrics = await in_thread(lambda: payload.metrics(reply, self._spec.trainer, supervised=batch.supervised))
-        self._refuse_mismatch(metrics.get("logprob_gap", 0.0))
+        refuse_mismatch(metrics.get("logprob_gap", 0.0), self._spec.trainer, first_cure="rollout.temperature=1")
         steps = math.isfinite(reply.get("avg_loss", 0.0))
         if steps:
             self._in_sync = False
@@ -264,15 +265,6 @@ class CortexBackend:
             "tokens_trained": count_sampled(turns),
             "tokens_in_rows": sum(turn.length for turn in turns),
         }
-
-    def _refuse_mismatch(self, gap: float) -> None:
-        limit = self._spec.trainer.max_logprob_gap
-        if limit is not None and gap > limit:
-            raise SeatrialError(
-                f"The sampler's and the trainer's log-probabilities differ by {gap:.3g} on average, past "
-                f"trainer.max_logprob_gap={limit:g}, so the update was not applied. They are not running the same "
-                "policy. Try rollout.temperature=1, or raise the limit and set trainer.loss.importance_cap=2."
-            )
 
     async def _prune(self) -> None:
         """Delete the weights of this run's checkpoints whose folders have gone. A failure only costs storage."""

@@ -1,14 +1,11 @@
 """Which models Cortex runs, and what the backend must know of one. Loads no weights."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from seatrial.errors import SetupError
 from seatrial.trainer.config import ModelConfig
-from seatrial.trainer.vocabulary import cannot_load
+from seatrial.trainer.skeleton import skeleton_of
 
 CATALOGUE = (
     "Qwen/Qwen3-0.6B",
@@ -48,17 +45,9 @@ class ModelFacts:
 
 
 def model_facts(model: ModelConfig) -> ModelFacts:
-    try:
-        config = AutoConfig.from_pretrained(model.name, revision=model.revision)
-    except Exception as error:  # The hub's client has its own kinds.
-        raise cannot_load(model, error) from None
-    try:
-        with torch.device("meta"):
-            skeleton: Any = AutoModelForCausalLM.from_config(config)
-    except ValueError:
-        raise SetupError(f"model.name: {model.name} is a {config.model_type}, not a causal language model.") from None
+    skeleton = skeleton_of(model)
     modules, head = dict(skeleton.named_modules()), skeleton.get_output_embeddings()
-    text = config.get_text_config()
+    text = skeleton.config.get_text_config()
     recurrent = any(kind in ("linear_attention", "mamba") for kind in getattr(text, "layer_types", None) or ())
     return ModelFacts(
         parameters=sum(weight.numel() for weight in skeleton.parameters()),

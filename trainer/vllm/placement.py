@@ -1,7 +1,5 @@
 """Divides this machine's GPUs between the trainer and the servers."""
 
-import os
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import batched
@@ -24,26 +22,6 @@ class Place:
     memory_fraction: float | None = None
     shared: bool = False
     """With the trainer."""
-
-
-def visible_gpus() -> list[str]:
-    """Their UUIDs, in the order of `cuda:N`. Needs no torch, and takes no GPU."""
-    try:
-        command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        present = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return present
-    visible = []
-    for word in map(str.strip, listed.split(",")):
-        if word.startswith("MIG-"):
-            return [word]  # A process can use only one slice.
-        found = [uuid for index, uuid in enumerate(present) if word == str(index) or (word and uuid.startswith(word))]
-        if len(found) != 1:
-            break  # As CUDA does.
-        visible += found
-    return visible
 
 
 def place_servers(config: VllmConfig, trainer: Footprint, visible: Sequence[str], *, may_spread: bool) -> list[Place]:

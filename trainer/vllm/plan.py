@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.errors import SetupError
+from seatrial.trainer.machine import visible_gpus
 from seatrial.trainer.vllm import environment
 from seatrial.trainer.vllm.client import COLDEST, HOTTEST, Client, ServerError
-from seatrial.trainer.vllm.placement import Place, place_servers, visible_gpus
+from seatrial.trainer.vllm.placement import Place, place_servers
 from seatrial.trainer.vllm.servers import LORA_RANKS, AttachedServer, OwnServer, Server, serve_command
 from seatrial.trainer.wire import Footprint, WorkerSpec
 

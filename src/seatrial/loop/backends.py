@@ -1,15 +1,19 @@
-"""From `trainer.backend` to the object that holds the weights."""
+"""From `trainer.backend` and `trainer.sampler` to the object that holds the weights."""
 
 import pkgutil
 from importlib.util import find_spec
 
 from seatrial.config import Config
 from seatrial.errors import SetupError
-from seatrial.loop.samplers import with_sampler
+from seatrial.extras import lacks_extra
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.series import Series
+from seatrial.trainer.config import TrainerConfig
+from seatrial.trainer.machine import visible_gpus
 from seatrial.trainer.protocols import Backend
 from seatrial.trainer.torch_backend import TorchBackend
+from seatrial.trainer.vllm.backend import VllmBackend
+from seatrial.trainer.vllm.plan import VllmSpec
 from seatrial.trainer.wire import WorkerSpec
 
 _SCHEDULED_WAIT_MINUTES = 360
@@ -19,8 +23,22 @@ def make_backend(config: Config, folder: RunFolder) -> Backend:
     """Starts nothing."""
     if config.trainer.backend == "cortex":
         return _cortex(config, folder)
-    backend = TorchBackend(WorkerSpec(config.model, config.trainer, config.run.seed), folder.trainer_log)
-    return with_sampler(backend, config, folder)
+    worker = WorkerSpec(config.model, config.trainer, config.run.seed)
+    if not uses_vllm(config.trainer):
+        return TorchBackend(worker, folder.trainer_log)
+    chosen = config.trainer.vllm.weights_dir
+    weights = chosen.expanduser() / f"seatrial-{folder.id}" if chosen else folder.path / "sampler-weights"
+    return VllmBackend(
+        VllmSpec(worker, config.rollout.temperature, folder.path, weights.absolute()), folder.trainer_log
+    )
+
+
+def uses_vllm(trainer: TrainerConfig) -> bool:
+    if trainer.sampler != "auto":
+        return trainer.sampler == "vllm"
+    if trainer.vllm.urls or trainer.vllm.program or trainer.vllm.gpus or trainer.device.startswith("cuda"):
+        return True
+    return trainer.device == "auto" and bool(visible_gpus())
 
 
 def gpu_wait_seconds(config: Config, folder: RunFolder) -> float:
@@ -32,7 +50,7 @@ def gpu_wait_seconds(config: Config, folder: RunFolder) -> float:
 
 def _cortex(config: Config, folder: RunFolder) -> Backend:
     if find_spec("cortex_training") is None:
-        raise SetupError("trainer.backend: cortex needs Snowflake's client. Run `pip install 'seatrial[snowflake]'`.")
+        raise SetupError(lacks_extra("trainer.backend: cortex", "snowflake"))
     # Loaded by name, because Cortex's client imports torch, which the driver otherwise does without.
     cortex = pkgutil.resolve_name("seatrial.trainer.cortex.backend")
     rollout = config.rollout

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from seatrial.durable import read_json, write_json
 from seatrial.errors import SetupError, did_you_mean, first_line
+from seatrial.extras import lacks_extra
 from seatrial.redaction import redacted, remember_secret
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.report.reading import numbers, settings
@@ -47,7 +48,7 @@ def check_trackers(names: Iterable[str]) -> None:
         if name not in _MODULES:
             problems.append(f"{name} is neither tensorboard nor wandb.{did_you_mean(name, _MODULES)}")
         elif find_spec(_MODULES[name]) is None:
-            problems.append(f"{name} is an extra. Run: pip install 'seatrial[{name}]'")
+            problems.append(lacks_extra(name, name))
         elif name == "wandb" and (problem := _wandb_problem()):
             problems.append(problem)
     if problems:

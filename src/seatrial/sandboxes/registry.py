@@ -10,6 +10,7 @@ from harbor.models.trial.config import EnvironmentConfig
 
 from seatrial.config.sections import SandboxConfig
 from seatrial.errors import SetupError, did_you_mean, first_line
+from seatrial.extras import lacks_extra
 from seatrial.leases import Leases
 from seatrial.runs.folder import RunFolder
 from seatrial.sandboxes.bubblewrap import find_bubblewrap
@@ -77,7 +78,7 @@ def check_sandbox(sandbox: SandboxConfig, concurrency: int) -> str:
 def _check_snowflake(sandbox: SandboxConfig, concurrency: int) -> str:
     settings = read_settings(sandbox.kwargs)
     if not all(map(find_spec, ("snowflake", "snowflake.connector", "snowflake.sandbox"))):
-        raise SetupError("sandbox.type: snowflake needs Snowflake's clients. Run: pip install 'seatrial[snowflake]'")
+        raise SetupError(lacks_extra("sandbox.type: snowflake", "snowflake"))
     from seatrial.sandboxes.snowflake.preflight import check
 
     return check(settings, concurrency)

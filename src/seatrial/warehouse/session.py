@@ -8,6 +8,7 @@ from typing import Any, Self
 from seatrial.config.warehouse import WarehouseConfig
 from seatrial.connections import named_connection
 from seatrial.errors import SeatrialError, SetupError, TransientError
+from seatrial.extras import lacks_extra
 from seatrial.text import printable
 
 type Cursor = Any
@@ -105,7 +106,7 @@ def _connector() -> Any:
     try:
         return importlib.import_module("snowflake.connector")
     except ModuleNotFoundError:
-        raise SetupError("warehouse: Snowflake's connector is an extra: pip install 'seatrial[snowflake]'") from None
+        raise SetupError(lacks_extra("warehouse: Snowflake's connector", "snowflake")) from None
 
 
 def _is_connectors(error: Exception) -> bool:

@@ -9,11 +9,11 @@ import pytest
 from pydantic import ValidationError
 
 from seatrial.errors import SetupError
-from seatrial.loop.samplers import uses_vllm
+from seatrial.loop.backends import uses_vllm
 from seatrial.trainer.config import ModelConfig, TrainerConfig
+from seatrial.trainer.machine import visible_gpus
 from seatrial.trainer.vllm import environment
 from seatrial.trainer.vllm.config import VllmConfig
-from seatrial.trainer.vllm.placement import visible_gpus
 from seatrial.trainer.vllm.plan import VllmSpec, make_plan
 from seatrial.trainer.wire import Footprint, WorkerSpec
 from tests.support.processes import descendants, eventually

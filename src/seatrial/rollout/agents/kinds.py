@@ -13,6 +13,7 @@ from harbor.models.agent.name import AgentName
 from harbor.models.model_api_format import ModelApiFormat
 
 from seatrial.errors import SetupError, did_you_mean, first_line
+from seatrial.extras import lacks_extra
 from seatrial.paths import cache_dir
 from seatrial.rollout.agents.base import Connection, HostAgent
 from seatrial.rollout.agents.terminus import make_terminus
@@ -44,7 +45,7 @@ def agent_class(name: str) -> type[BaseAgent]:
         kind = getattr(importlib.import_module(module), attribute)
     except Exception as error:  # The user's module can raise anything.
         if isinstance(error, ModuleNotFoundError) and (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
-            raise SetupError(f"agent.name: {name} is an extra. Run: pip install 'seatrial[{extra}]'") from None
+            raise SetupError(lacks_extra(f"agent.name: {name}", extra)) from None
         raise SetupError(
             f"agent.name: {name} cannot be imported: {type(error).__name__}: {first_line(error)}"
         ) from error
