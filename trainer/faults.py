@@ -1,19 +1,19 @@
 """Tells apart the ways in which a trainer fails. Libraries wrap them in errors of their own, so this goes by text."""
 
-import errno
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from seatrial.errors import DiskFullError, SeatrialError, TransientError, first_line
+from seatrial.disk import NO_ROOM, disk_full, no_room
+from seatrial.errors import SeatrialError, TransientError, first_line
 from seatrial.trainer.config import TrainerConfig
 from seatrial.trainer.protocols import Turn
 from seatrial.trainer.tree import share_turns
 
 _NO_MEMORY = ("out of memory", "can't allocate memory", "std::bad_alloc", "_ALLOC_FAILED")
 # torch.save's archive writer hides the cause of a short write behind the last two.
-_NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "file write failed", "unexpected pos")
+_SHORT_WRITE = (*map(os.strerror, NO_ROOM), "file write failed", "unexpected pos")
 _DEVICE_FAULT = ("CUDA", "NCCL", "gloo", "DistBackendError", "DistNetworkError", "DistStoreError")
 
 
@@ -37,8 +37,8 @@ def explained(error: BaseException) -> SeatrialError:
     if isinstance(error, SeatrialError):
         return error
     causes = list(_causes(error))
-    if full := next((each for each in reversed(causes) if _mentions(each, _NO_ROOM)), None):
-        return DiskFullError(f"The disk is full: {first_line(full)[:200]}. Make room, and run the same command again.")
+    if any(_mentions(each, _SHORT_WRITE) for each in causes):
+        return disk_full(error=error) or no_room("the run")
     text = f"The trainer failed with {type(error).__name__}: {first_line(error)}"
     if is_out_of_memory(error):
         return OutOfMemoryError(text)

@@ -1,7 +1,6 @@
 """Runs one Harbor trial, and gathers the evidence of how it went."""
 
 import asyncio
-import errno
 import json
 import logging
 import shutil
@@ -18,7 +17,7 @@ from harbor.trial.trial import Trial
 
 from seatrial.config import Config
 from seatrial.data.task_folders import load_task
-from seatrial.errors import DiskFullError
+from seatrial.disk import disk_full
 from seatrial.rollout.atif import trajectory_of
 from seatrial.rollout.gateway import without_keys
 from seatrial.rollout.outcomes import Evidence
@@ -108,14 +107,8 @@ def _failures_of(trial: Trial) -> list[BaseException]:
 
 def _stop_if_disk_is_full(error: BaseException) -> None:
     """The driver's own disk is no fault of the rollout, which runs again when the run resumes."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
-            where = f" while writing {cause.filename}" if cause.filename else ""
-            raise DiskFullError(
-                f"The disk is full{where}: {cause.strerror}. Free some space. The same command resumes the run."
-            ) from error
-        cause = cause.__cause__ or cause.__context__
+    if full := disk_full(error=error):
+        raise full from error
 
 
 def _leave_trajectory(trial: Trial, session: Session, summarizations: int) -> None:
