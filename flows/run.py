@@ -9,7 +9,7 @@ from seatrial.flows.lifetime import running
 from seatrial.flows.stopping import cancellable
 from seatrial.loop.active import ActiveRun
 from seatrial.loop.evaluation import is_due
-from seatrial.loop.training import has_time_for_a_step, stop_on_budget
+from seatrial.loop.steps import has_time_for_a_step, stop_on_budget
 from seatrial.runs.series import Series
 from seatrial.tasks.evaluate import evaluate
 from seatrial.tasks.export import export

@@ -1,8 +1,8 @@
-from seatrial.loop import training
+from seatrial.loop import preparation
 from seatrial.loop.active import active_run
 from seatrial.tasks.stage import stage
 
 
 @stage("provision")
 async def provision() -> None:
-    await training.provision(active_run())
+    await preparation.provision(active_run())

@@ -1,6 +1,6 @@
 """A retry of any of these first brings the weights back to a known version, so no update is applied twice."""
 
-from seatrial.loop import training
+from seatrial.loop import steps
 from seatrial.loop.active import active_run
 from seatrial.tasks import dashboard
 from seatrial.tasks.stage import stage
@@ -9,16 +9,16 @@ from seatrial.trainer.protocols import Metrics
 
 @stage("update")
 async def update(step: int) -> Metrics:
-    return await training.update(active_run(), step)
+    return await steps.update(active_run(), step)
 
 
 @stage("sync")
 async def sync(step: int) -> None:
-    await training.sync(active_run(), step)
+    await steps.sync(active_run(), step)
 
 
 @stage("record")
 async def record(step: int, trainer_metrics: Metrics) -> None:
     run = active_run()
-    dashboard.announce(run, "step.completed", await training.record(run, step, trainer_metrics))
+    dashboard.announce(run, "step.completed", await steps.record(run, step, trainer_metrics))
     await dashboard.refresh(run)

@@ -6,7 +6,7 @@ import logging
 
 import pytest
 
-from seatrial.loop import draws, training
+from seatrial.loop import draws, step_log
 from seatrial.loop.active import opened
 from seatrial.runs.folder import RunFolder
 from tests.support.repos import smith_row, write_repo
@@ -95,7 +95,7 @@ async def test_a_run_with_no_signal_says_so(tmp_path, caplog):
             run.store.record_step(
                 metrics := {"step": step, "groups_with_signal": signal, "all_fail_groups": 4, "all_pass_groups": 0}
             )
-            training.warn_of_no_signal(run, step, metrics)
+            step_log.log_step(run, metrics)
     (warning,) = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
     assert "For 3 steps" in warning and "data.warm_start" in warning
 

@@ -9,7 +9,7 @@ from functools import cache
 
 from seatrial.config import Config
 from seatrial.loop.active import opened
-from seatrial.loop.training import export
+from seatrial.loop.preparation import export
 from seatrial.rollout.chat import Chat
 from seatrial.rollout.replies import ReplyParser
 from seatrial.rollout.runtime import Rollout, Runtime

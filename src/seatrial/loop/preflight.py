@@ -15,7 +15,8 @@ from seatrial.errors import SetupError
 from seatrial.loop.active import ActiveRun
 from seatrial.loop.backends import make_backend
 from seatrial.loop.pace import TimedSampler
-from seatrial.loop.vetting import known_bad, task_problems
+from seatrial.loop.verdicts import known_bad
+from seatrial.loop.vetting import task_problems
 from seatrial.loop.weights import Weights
 from seatrial.paths import cache_dir, shown
 from seatrial.rollout.agents.launch import allowed_class, check_agent

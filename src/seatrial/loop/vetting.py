@@ -1,37 +1,27 @@
-"""Tries tasks with their oracle and with an agent that does nothing, and says which are of no use for training."""
+"""Tries a task with its oracle and with an agent that does nothing, and says whether it is of use for training."""
 
-import asyncio
-import csv
-import hashlib
-import logging
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
 from harbor.models.trial.config import AgentConfig
 
 from seatrial.config import Config
 from seatrial.data.task_folders import load_task
-from seatrial.durable import read_json, write_json
 from seatrial.errors import SetupError
 from seatrial.loop.active import ActiveRun
-from seatrial.paths import cache_dir, shown
-from seatrial.progress import Progress
+from seatrial.paths import shown
 from seatrial.rollout.outcomes import CURES, classify
 from seatrial.rollout.trials import run_trial
 from seatrial.runs.records import Outcome, TaskRef
 from seatrial.sandboxes.registry import unsupported
 
-logger = logging.getLogger(__name__)
-
 type Verdict = Literal["fine", "unsolvable", "free reward", "flaky", "cannot start", "needs network"]
 
 _TASKS_NAMED = 5
-_ROWS_SHOWN = 30
 _DOWNLOAD_FAILED = re.compile(
     r"could not resolve (host|')|temporary failure (in name resolution|resolving)|name or service not known"
     r"|network is unreachable|unable to resolve host|dns error|getaddrinfo (EAI_AGAIN|ENOTFOUND)"
@@ -109,87 +99,6 @@ async def _try(run: ActiveRun, task: TaskRef, name: str, agent: str) -> Attempt:
         if not outcome.retryable or outcome.cause == "sandbox_build":
             break
     return Attempt(outcome, run.store.trials / name)
-
-
-async def check_all(run: ActiveRun, repeats: int) -> list[str]:
-    """Writes the table, and records the verdicts for training to find. Returns a summary."""
-    tasks, slots = [*run.tasks.train, *run.tasks.eval], asyncio.Semaphore(run.config.rollout.concurrency)
-
-    async def check(number: int, task: TaskRef) -> Finding:
-        async with slots:
-            problems = task_problems(run.config, [Path(task.path)])
-            finding = (
-                Finding("cannot start", problems[0]) if problems else await vet(run, task, f"check-{number}", repeats)
-            )
-        progress.advance()
-        return finding
-
-    with Progress("checking tasks", len(tasks)) as progress:
-        async with asyncio.TaskGroup() as group:
-            running = [group.create_task(check(number, task)) for number, task in enumerate(tasks)]
-    found = {task: each.result() for task, each in zip(tasks, running, strict=True)}
-    _record_verdicts(run.config, {task.digest: finding.verdict for task, finding in found.items()})
-    _write_table(table := run.store.path / "tasks.csv", found)
-    counts = Counter(finding.verdict for finding in found.values())
-    bad = [
-        f"  {each.verdict:13}  {task.name}: {' '.join(each.reason.split())[:160]}"
-        for task, each in found.items()
-        if each.verdict != "fine"
-    ]
-    lines = [
-        *bad[:_ROWS_SHOWN],
-        f"{len(tasks)} tasks: {', '.join(f'{count} {name}' for name, count in counts.most_common())}.",
-    ]
-    lines.append(
-        f"The table is in {shown(table)}." + (" Training will leave out all but the fine ones." if bad else "")
-    )
-    if not counts["fine"]:
-        raise SetupError("\n".join(["No task is fine.", *lines]))
-    for line in lines:
-        logger.info("%s", line)
-    return lines
-
-
-def _write_table(path: Path, found: dict[TaskRef, Finding]) -> None:
-    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
-        table = csv.writer(file)
-        table.writerow(["task", "verdict", "reason", "path", "trial"])
-        for task, finding in found.items():
-            cells = [
-                task.name,
-                finding.verdict,
-                finding.reason.strip(),
-                task.path,
-                finding.evidence and finding.evidence.trial,
-            ]
-            table.writerow(
-                re.sub(r"^(?=[=+@-])", "'", str(cell or "")) for cell in cells
-            )  # No formula for a spreadsheet.
-
-
-def known_bad(run: ActiveRun) -> dict[str, str]:
-    """A run that has begun keeps to what was known then, so that a later check does not change its tasks."""
-    before = run.store.tasks() if run.store.has_begun else None
-    return before.left_out if before else _bad_tasks(run.config)
-
-
-def _bad_tasks(config: Config) -> dict[str, str]:
-    """The verdicts other than `fine`, by digest, that checks in this same kind of sandbox have recorded."""
-    path = _verdicts_path(config)
-    return {
-        digest: verdict for digest, verdict in (read_json(path) if path.exists() else {}).items() if verdict != "fine"
-    }
-
-
-def _record_verdicts(config: Config, verdicts: dict[str, Verdict]) -> None:
-    (path := _verdicts_path(config)).parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        write_json(path, _bad_tasks(config) | verdicts)
-
-
-def _verdicts_path(config: Config) -> Path:
-    setting = f"{config.sandbox.model_dump_json(exclude_defaults=True)}{config.data.reward_key}"
-    return cache_dir() / "verdicts" / f"{hashlib.sha256(setting.encode()).hexdigest()[:16]}.json"
 
 
 def task_problems(config: Config, folders: Iterable[Path]) -> list[str]:

@@ -1,0 +1,73 @@
+"""Vets every task, and reports those that are of no use."""
+
+import asyncio
+import csv
+import logging
+import re
+from collections import Counter
+from pathlib import Path
+
+from seatrial.errors import SetupError
+from seatrial.loop.active import ActiveRun
+from seatrial.loop.verdicts import record_verdicts
+from seatrial.loop.vetting import Finding, task_problems, vet
+from seatrial.paths import shown
+from seatrial.progress import Progress
+from seatrial.runs.records import TaskRef
+
+logger = logging.getLogger(__name__)
+
+_ROWS_SHOWN = 30
+
+
+async def check_all(run: ActiveRun, repeats: int) -> list[str]:
+    """Writes the table, and records the verdicts for training to find. Returns a summary."""
+    tasks, slots = [*run.tasks.train, *run.tasks.eval], asyncio.Semaphore(run.config.rollout.concurrency)
+
+    async def check(number: int, task: TaskRef) -> Finding:
+        async with slots:
+            problems = task_problems(run.config, [Path(task.path)])
+            finding = (
+                Finding("cannot start", problems[0]) if problems else await vet(run, task, f"check-{number}", repeats)
+            )
+        progress.advance()
+        return finding
+
+    with Progress("checking tasks", len(tasks)) as progress:
+        async with asyncio.TaskGroup() as group:
+            running = [group.create_task(check(number, task)) for number, task in enumerate(tasks)]
+    found = {task: each.result() for task, each in zip(tasks, running, strict=True)}
+    record_verdicts(run.config, {task.digest: finding.verdict for task, finding in found.items()})
+    _write_table(table := run.store.path / "tasks.csv", found)
+    counts = Counter(finding.verdict for finding in found.values())
+    bad = [
+        f"  {each.verdict:13}  {task.name}: {' '.join(each.reason.split())[:160]}"
+        for task, each in found.items()
+        if each.verdict != "fine"
+    ]
+    lines = [
+        *bad[:_ROWS_SHOWN],
+        f"{len(tasks)} tasks: {', '.join(f'{count} {name}' for name, count in counts.most_common())}.",
+    ]
+    lines.append(
+        f"The table is in {shown(table)}." + (" Training will leave out all but the fine ones." if bad else "")
+    )
+    if not counts["fine"]:
+        raise SetupError("\n".join(["No task is fine.", *lines]))
+    for line in lines:
+        logger.info("%s", line)
+    return lines
+
+
+def _write_table(path: Path, found: dict[TaskRef, Finding]) -> None:
+    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        table = csv.writer(file)
+        table.writerow(["task", "verdict", "reason", "path", "trial"])
+        for task, finding in found.items():
+            trial = finding.evidence and finding.evidence.trial
+            table.writerow(map(_as_text, [task.name, finding.verdict, finding.reason.strip(), task.path, trial]))
+
+
+def _as_text(cell: object) -> str:
+    """So that a spreadsheet takes it for no formula."""
+    return re.sub(r"^(?=[=+@-])", "'", str(cell or ""))

@@ -1,0 +1,39 @@
+"""What comes between preflight and the first step: the export, and provisioning."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from seatrial.data.snapshots import Snapshots
+from seatrial.data.split import export_split
+from seatrial.errors import SetupError
+from seatrial.loop.active import ActiveRun
+from seatrial.loop.backends import gpu_wait_seconds
+from seatrial.loop.verdicts import known_bad
+from seatrial.loop.vetting import task_problems
+
+logger = logging.getLogger(__name__)
+
+
+async def export(run: ActiveRun, *, vets: bool = True) -> None:
+    """Without `vets`, no task is refused or left out, because a check of all tasks follows."""
+    config = run.config
+    max_tasks, bad = (config.trainer.eval_max_tasks, known_bad(run)) if vets else (None, None)
+    run.tasks = await asyncio.to_thread(
+        export_split, config.data, eval_max_tasks=max_tasks, bad=bad, snapshots=Snapshots(config)
+    )
+    folders = [Path(task.path) for task in run.tasks.train + run.tasks.eval if vets]
+    if problems := await asyncio.to_thread(task_problems, config, folders):
+        raise SetupError(*problems)
+    run.store.record_tasks(run.tasks)
+    logger.info("Tasks: %d to train on, %d held out.", len(run.tasks.train), len(run.tasks.eval))
+
+
+async def provision(run: ActiveRun) -> None:
+    done = run.store.steps_done()
+    run.outputs.begin()
+    if run.steps_to_go or run.store.header().get("model_step") != done:
+        if seconds := gpu_wait_seconds(run.config, run.store):
+            await run.weights.backend.wait_for_device(seconds)
+        await run.weights.reach(done)
+        logger.info("The model is loaded%s.", f", and the run resumes after step {done}" if done else "")

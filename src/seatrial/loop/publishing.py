@@ -1,0 +1,39 @@
+"""The end of a finished run."""
+
+import asyncio
+import logging
+
+from seatrial.durable import new_folder
+from seatrial.loop.active import ActiveRun
+from seatrial.loop.lineage import join_series
+from seatrial.paths import shown
+from seatrial.runs.report import diagnose
+
+logger = logging.getLogger(__name__)
+
+
+async def publish(run: ActiveRun) -> list[str]:
+    """Save the final checkpoint and model. Returns the closing summary."""
+    store, step = run.store, run.store.steps_done()
+    await run.weights.checkpoint(step)
+    if store.header().get("model_step") != step or not store.model.exists():
+        await run.weights.reach(step)
+        with new_folder(store.model) as folder:
+            await run.weights.backend.export(folder)
+        store.record_model(step)
+    await run.outputs.refresh()
+    for advice in await asyncio.to_thread(diagnose, store):
+        logger.warning("%s", advice)
+    for line in (lines := [*_summary(run), *await asyncio.to_thread(join_series, run)]):
+        logger.info("%s", line)
+    return lines
+
+
+def _summary(run: ActiveRun) -> list[str]:
+    evals = [each for each in run.store.evals() if each["avg_score"] is not None]
+    lines = [f"The trained model is in {shown(run.store.model)}", f"Report: {shown(run.store.path / 'report.html')}"]
+    if len(evals) > 1 and evals[0]["step"] == 0:
+        before, after = evals[0], evals[-1]
+        change = f"{before['avg_score']:.2f} before training, {after['avg_score']:.2f} after {after['step']} steps"
+        lines.insert(0, f"Reward on {after['tasks']} held-out tasks: {change}.")
+    return lines
