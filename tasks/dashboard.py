@@ -16,7 +16,6 @@ from prefect.events import emit_event
 from seatrial.errors import first_line
 from seatrial.loop.active import ActiveRun
 from seatrial.rollout.outcomes import CURES
-from seatrial.runs.report import reward_graph
 from seatrial.tasks.artifacts import PATIENCE_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -44,9 +43,9 @@ async def refresh(run: ActiveRun) -> None:
 
 def _artifacts(run: ActiveRun) -> dict[str, _Artifact]:
     steps, total = run.store.steps(), run.config.trainer.max_training_steps
-    if not steps:
+    if not steps or not run.store.graph.exists():
         return {}
-    graph = base64.b64encode(reward_graph(run.store).encode()).decode()
+    graph = base64.b64encode(run.store.graph.read_bytes()).decode()
     rows = [{name: _rounded(step.get(name)) for name in _COLUMNS} for step in reversed(steps[-_ROWS:])]
     found = {
         "seatrial-progress": ("progress", min(100.0, 100 * len(steps) / total), f"Step {len(steps)} of {total}"),

@@ -3,9 +3,9 @@ import re
 
 import pytest
 
+from seatrial.runs.reading import settings
 from seatrial.runs.report import diagnose
 from seatrial.runs.report.diagnosis import diagnosis
-from seatrial.runs.report.reading import settings
 from tests.support.recorded import Recorded
 
 HEALTHY = {"graded": 64, "errored": 0, "groups_with_signal": 4, "all_fail_groups": 4, "entropy": 0.8, "mean_turns": 2}

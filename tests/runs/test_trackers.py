@@ -111,7 +111,8 @@ def test_wandb_gets_each_record_once_under_the_id_of_the_run_and_leaves_no_proce
 
 def test_a_killed_driver_loses_no_row_of_wandb_and_leaves_no_process(run):
     script = (
-        "import pathlib, sys; from seatrial.runs.trackers import RunFolder, Trackers\n"
+        "import pathlib, sys; from seatrial.runs.trackers import Trackers\n"
+        "from seatrial.runs.folder import RunFolder\n"
         "trackers = Trackers(['wandb'], RunFolder(pathlib.Path(sys.argv[1])))\n"
         "trackers.catch_up(); print(flush=True); sys.stdin.read()"
     )

@@ -141,19 +141,19 @@ def status(run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help
     from seatrial.cli.tables import print_status
     from seatrial.runs.status import run_status
 
-    found = run_status(run_dir.expanduser().absolute())
+    found = run_status(run_dir)
     print(json.dumps(found, indent=1)) if as_json else print_status(found)
 
 
 @app.command()
 def report(run_dir: RunDir) -> None:
     """Write reward_graph.svg and report.html into the run folder."""
-    from seatrial.runs.folder import RunFolder
+    from seatrial.runs.reading import find_run
     from seatrial.runs.report import diagnose, write_report
 
-    folder = RunFolder(run_dir.expanduser().absolute()).or_latest_inside()
-    page = write_report(folder.path)
-    print(printable("\n".join([*diagnose(folder), shown(page.with_name("reward_graph.svg")), shown(page)])))
+    folder = find_run(run_dir)
+    write_report(folder.path)
+    print(printable("\n".join([*diagnose(folder), shown(folder.graph), shown(folder.report)])))
 
 
 @app.command()
@@ -161,7 +161,7 @@ def sync(run_dir: RunDir, overrides: Overrides = None) -> None:
     """Write what the warehouse's tables lack of a run. Overrides can name other `warehouse` settings."""
     from seatrial.cli import control
 
-    control.sync(run_dir.expanduser().absolute(), overrides or [])
+    control.sync(run_dir, overrides or [])
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The commands that act on runs from outside: detach, stop and cleanup."""
+"""The commands that act on runs from outside: detach, stop, cleanup and sync."""
 
 import subprocess
 import sys
@@ -15,6 +15,7 @@ from seatrial.paths import shown
 from seatrial.runs.cleanup import known_runs, sweep, sweep_cache
 from seatrial.runs.driver import ask_to_stop, wait_for_end
 from seatrial.runs.folder import RunFolder
+from seatrial.runs.reading import find_run
 from seatrial.text import printable
 
 
@@ -83,7 +84,7 @@ def sync(run_dir: Path, overrides: Sequence[str]) -> None:
     from seatrial.config import Config, load_config
     from seatrial.warehouse import sync_run
 
-    (folder := RunFolder(run_dir).or_latest_inside()).header()
+    folder = find_run(run_dir)
     if folder.has_writer():
         raise SetupError(f"{shown(folder.path)} is running, and writes its own rows.")
     stored = folder.path / "config.json"

@@ -48,7 +48,7 @@ class Outputs:
             )
 
     def _draw(self) -> None:
-        write_text(self._folder.path / "reward_graph.svg", reward_graph(self._folder), sync=False)
+        write_text(self._folder.graph, reward_graph(self._folder), sync=False)
 
 
 async def _side_by_side(seconds: float, **jobs: Callable[[], object]) -> None:

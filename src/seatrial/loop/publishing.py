@@ -31,7 +31,7 @@ async def publish(run: ActiveRun) -> list[str]:
 
 def _summary(run: ActiveRun) -> list[str]:
     evals = [each for each in run.store.evals() if each["avg_score"] is not None]
-    lines = [f"The trained model is in {shown(run.store.model)}", f"Report: {shown(run.store.path / 'report.html')}"]
+    lines = [f"The trained model is in {shown(run.store.model)}", f"Report: {shown(run.store.report)}"]
     if len(evals) > 1 and evals[0]["step"] == 0:
         before, after = evals[0], evals[-1]
         change = f"{before['avg_score']:.2f} before training, {after['avg_score']:.2f} after {after['step']} steps"

@@ -30,6 +30,8 @@ class RunFolder:
         self.model = path / "model"
         self.warm_start = path / "checkpoints" / "warm-start"
         self.inherited = path / "checkpoints" / "inherited"
+        self.graph = path / "reward_graph.svg"
+        self.report = path / "report.html"
         self.tokenizer = path / "tokenizer.json"
         self.leases = Leases(path / "leases")
         self.stop_request = path / ".stop"

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from seatrial.runs.folder import RunFolder
+from seatrial.runs.reading import Record, advantages, find_run, numbers, place_of, settings, was_applied
 from seatrial.runs.records import Episode, Outcome
-from seatrial.runs.report.reading import Record, advantages, find_run, numbers, place_of, settings, was_applied
 from seatrial.text import well_formed
 from seatrial.trainer.protocols import count_sampled
 
@@ -89,7 +89,7 @@ class Run:
 
 def open_run(path: str | Path) -> Run:
     """Takes no lock, so it works while the run goes on. Raises a `SetupError` if `path` is no run folder."""
-    return Run(find_run(Path(path).expanduser().absolute()))
+    return Run(find_run(Path(path)))
 
 
 def _episode_row(episode: Episode) -> dict[str, Any]:

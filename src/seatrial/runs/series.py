@@ -1,7 +1,5 @@
 """The runs of one schedule: a folder for each, which of them is the last, and which has the best model."""
 
-import math
-import statistics
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +10,7 @@ from filelock import FileLock
 from seatrial.durable import read_json, remove_folder, write_json
 from seatrial.paths import shown
 from seatrial.runs.folder import SCHEDULED_RUNS, RunFolder
+from seatrial.runs.trends import paired_change
 
 
 class Series:
@@ -72,9 +71,10 @@ def _final_scores(run: RunFolder) -> dict[str, float]:
 
 
 def _compare(scores: dict[str, float], best: dict[str, Any]) -> tuple[bool, str]:
-    gains = [score - best["scores"][task] for task, score in scores.items() if task in best["scores"]]
-    if len(gains) < 2:
+    change = paired_change(best, {"scores": scores})
+    if change is None:
         return False, f"it and {best['run']} share fewer than two held-out tasks. Delete best.json to begin anew"
-    gain, error = statistics.fmean(gains), statistics.stdev(gains) / math.sqrt(len(gains))
-    reason = f"{gain:+.3f} against {best['run']} on {len(gains)} tasks, with a paired standard error of {error:.3f}"
-    return gain > error + 1e-9, reason
+    against = f"against {best['run']} on {len(scores.keys() & best['scores'].keys())} tasks"
+    return change.direction(
+        errors=1
+    ) > 0, f"{change.size:+.3f} {against}, with a paired standard error of {change.error:.3f}"

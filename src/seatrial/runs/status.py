@@ -4,11 +4,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from seatrial.runs.folder import RunFolder
+from seatrial.runs.reading import find_run
 
 
 def run_status(path: Path) -> dict[str, Any]:
-    folder = RunFolder(path).or_latest_inside()
+    folder = find_run(path)
     return {
         "state": "running" if folder.has_writer() else folder.state(),  # Its last writes follow its final state.
         "stage": folder.stage(),

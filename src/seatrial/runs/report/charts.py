@@ -8,7 +8,7 @@ from itertools import batched
 
 from markupsafe import Markup
 
-from seatrial.runs.report.trends import Points
+from seatrial.runs.trends import Points
 
 _MOST_DOTS = 40
 

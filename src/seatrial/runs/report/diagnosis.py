@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from seatrial.runs.folder import RunFolder
-from seatrial.runs.report.reading import Record, series, settings, total
-from seatrial.runs.report.trends import Points, drift, paired_change, since_peak
+from seatrial.runs.reading import Record, series, settings, total
+from seatrial.runs.trends import Points, drift, paired_change, since_peak
 from seatrial.text import printable
 
 _FEWEST_STEPS = 8

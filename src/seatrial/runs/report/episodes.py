@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from seatrial.runs.folder import RunFolder
+from seatrial.runs.reading import Outline, Place, Record, advantages, outline, place_of, was_applied
 from seatrial.runs.records import Outcome
-from seatrial.runs.report.reading import Outline, Place, Record, advantages, outline, place_of, was_applied
 from seatrial.runs.report.templates import visible
 from seatrial.runs.report.transcripts import Decoder, transcript
 from seatrial.trainer.protocols import count_sampled

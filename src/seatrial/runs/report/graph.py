@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from seatrial.runs.folder import RunFolder
+from seatrial.runs.reading import Record, series
 from seatrial.runs.report.charts import Estimate, Plot, plot, thinned
-from seatrial.runs.report.reading import Record, series
 from seatrial.runs.report.templates import render
-from seatrial.runs.report.trends import moving_mean, window_for
+from seatrial.runs.trends import moving_mean, window_for
 
 _MOST_POINTS = 500
 

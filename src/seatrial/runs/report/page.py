@@ -1,21 +1,20 @@
 """Writes the report: one page that needs nothing else, and the reward graph beside it."""
 
 import json
-import uuid
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from seatrial.durable import PARTIAL
+from seatrial.durable import write_text
 from seatrial.errors import SetupError, first_line
 from seatrial.paths import shown
 from seatrial.runs.folder import RunFolder
+from seatrial.runs.reading import Record, find_run, series, settings, total
 from seatrial.runs.report import episodes, panels, transcripts
 from seatrial.runs.report.diagnosis import diagnosis
 from seatrial.runs.report.graph import graph_image, reward_plot
-from seatrial.runs.report.reading import Record, find_run, series, settings, total
 from seatrial.runs.report.templates import render
-from seatrial.runs.report.trends import moving_mean, paired_change, window_for
+from seatrial.runs.trends import moving_mean, paired_change, window_for
 
 
 def write_report(run_dir: Path) -> Path:
@@ -29,9 +28,9 @@ def write_report(run_dir: Path) -> Path:
         page = render("page.html", **_overview(folder, steps, evals), **_details(folder, steps, evals))
     except (json.JSONDecodeError, UnicodeDecodeError, OSError) as error:
         raise SetupError(f"{shown(folder.path)} has a record that cannot be read: {first_line(error)}") from None
-    _replace(folder.path / "reward_graph.svg", graph_image(steps, evals))
-    _replace(folder.path / "report.html", page)
-    return folder.path / "report.html"
+    _replace(folder.graph, graph_image(steps, evals))
+    _replace(folder.report, page)
+    return folder.report
 
 
 def _overview(folder: RunFolder, steps: list[dict[str, Any]], evals: list[dict[str, Any]]) -> Record:
@@ -74,12 +73,7 @@ def _details(folder: RunFolder, steps: list[dict[str, Any]], evals: list[dict[st
 
 
 def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
-        try:
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_text(path, text, sync=False)
     except OSError as error:
         raise SetupError(f"{shown(path)} cannot be written: {error.strerror}.") from None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from seatrial.runs.report.reading import Record
+from seatrial.runs.reading import Record
 
 type Points = Sequence[tuple[float, float]]
 

@@ -21,7 +21,7 @@ _HEAD_BYTES = 16384
 
 
 def find_run(path: Path) -> RunFolder:
-    folder = RunFolder(path).or_latest_inside()
+    folder = RunFolder(path.expanduser().absolute()).or_latest_inside()
     folder.header()
     return folder
 
