@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-_SHARED = ("seatrial.flows.server", "multiprocessing.resource_tracker")
+_SHARED = ("seatrial.flows.embedded", "multiprocessing.resource_tracker")
 
 
 def eventually(condition, seconds=30):

@@ -83,8 +83,6 @@ async def roll_out(run: ActiveRun, step: int) -> None:
         more = min(2 * lacking, settings.most_tasks_per_step - len(wanted))  # About half will be flat too.
     cursor.set_aside_broken(groups)
     ids = [[episode.id for episode in group] for group in groups]
-    rate, seconds = (
-        config.trainer.learning_rate_at(run.store.first_version() + step),
-        round(time.monotonic() - began, 3),
-    )
+    rate = config.trainer.learning_rate_at(run.store.first_version() + step)
+    seconds = round(time.monotonic() - began, 3)
     run.store.record_batch(BatchRecord(step, ids, rate, cursor.place, seconds, cursor.set_aside))

@@ -86,9 +86,8 @@ class Session:
         try:
             prompt = await self._prompt(messages, tools)
             task = self._turn_for(prompt, messages, tools, (*self.settings.stop, *stop))
-            await asyncio.wait(
-                [task]
-            )  # Unlike awaiting it, this leaves it running for the retry of a client that left.
+            # Unlike awaiting it, this leaves it running for the retry of a client that left.
+            await asyncio.wait([task])
             if task.cancelled():
                 raise _over()
             return task.result()

@@ -17,9 +17,7 @@ from seatrial.paths import cache_dir
 from seatrial.sandboxes.bubblewrap import find_bubblewrap, overlay_mount, system_mounts, write_skeleton
 from seatrial.sandboxes.dockerfiles import Replay
 from seatrial.sandboxes.jail import Jail, remove_tree
-from seatrial.sandboxes.proxy import PROXY_ENV, Proxy
-
-_CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+from seatrial.sandboxes.proxy import CERTIFICATES, PROXY_ENV, Proxy
 
 _building: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -43,7 +41,7 @@ class Recipe:
                 await asyncio.to_thread(subprocess.run, copy, check=True)
             root = ["--bind", str(scratch / "root"), "/"]
         # With a network, what the machine trusts: its traffic may pass through a proxy that signs anew.
-        return root + (["--ro-bind-try", _CERTIFICATES, "/.certificates"] if self.base else system_mounts(self.hidden))
+        return root + (["--ro-bind-try", CERTIFICATES, "/.certificates"] if self.base else system_mounts(self.hidden))
 
 
 class Layer:
@@ -98,8 +96,8 @@ async def _build(folder: Path, recipe: Recipe, jail: Jail) -> None:
 
 
 def network_env(recipe: Recipe) -> dict[str, str]:
-    moved = "/.certificates" if recipe.base and os.path.exists(_CERTIFICATES) else _CERTIFICATES
-    return {name: moved if value == _CERTIFICATES else value for name, value in PROXY_ENV.items()}
+    moved = "/.certificates" if recipe.base and os.path.exists(CERTIFICATES) else CERTIFICATES
+    return {name: moved if value == CERTIFICATES else value for name, value in PROXY_ENV.items()}
 
 
 def _publish(scratch: Path, folder: Path) -> None:

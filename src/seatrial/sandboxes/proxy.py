@@ -11,14 +11,14 @@ import psutil
 from seatrial.sandboxes.forward import Forward, Streams
 
 _PORT = 43128
-_CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 _METADATA = {"100.100.100.200", "168.63.129.16", "fd00:ec2::254"}  # Clouds' own addresses that are not link-local.
 _CONNECT_SECONDS = 30
 
 PROXY_ENV = {
     **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), f"http://127.0.0.1:{_PORT}"),
     **dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1,localhost"),
-    **dict.fromkeys(("SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"), _CERTIFICATES),
+    **dict.fromkeys(("SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"), CERTIFICATES),
 }
 
 

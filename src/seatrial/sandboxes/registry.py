@@ -1,4 +1,4 @@
-"""From `sandbox.type` to a Harbor environment, and from a lease back to nothing."""
+"""From `sandbox.type` to a Harbor environment, and to what that can run."""
 
 from importlib.util import find_spec
 from pathlib import Path
