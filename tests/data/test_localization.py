@@ -271,3 +271,14 @@ def test_the_public_rows_read_whole():
     instances = [parse_instance(row.values) for row in read_rows(PUBLIC_ROWS)]
     assert len(instances) == 100 and all(each.patch_makes_the_bug and each.gold.files for each in instances)
     assert {"pdfminer/pdfminer.six", "Cog-Creators/Red-DiscordBot"} <= {each.repo for each in instances}
+
+
+def test_a_row_gives_the_task_that_earlier_releases_gave(tmp_path, monkeypatch):
+    """Any other would keep their runs from resuming. The archives depend on git's and Python's versions."""
+    for name in ("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"):
+        monkeypatch.setenv(name, "2020-01-01T00:00:00Z")
+    (tmp_path / "rows.jsonl").write_text(json.dumps(smith_row(write_repo(tmp_path / "repos/acme/geo"))))
+    export_tables([tmp_path / "rows.jsonl"], tmp_path / "out", tmp_path / "repos")
+    for archive in tmp_path.glob("out/bug/environment/*.tar*"):
+        archive.unlink()
+    assert folder_digest(tmp_path / "out/bug") == "c8f6b6c2fa8c530d5e66e2a78176f8ec"

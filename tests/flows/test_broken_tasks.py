@@ -9,6 +9,7 @@ import pytest
 from seatrial.loop import draws, step_log
 from seatrial.loop.active import opened
 from seatrial.runs.folder import RunFolder
+from seatrial.runs.metrics import step_metrics
 from tests.support.repos import smith_row, write_repo
 from tests.support.runs import ROOT, seatrial, status
 from tests.support.scripted import make_config, scripted_model, scripted_run
@@ -92,9 +93,8 @@ async def test_a_run_with_no_signal_says_so(tmp_path, caplog):
     async with opened(make_config(tmp_path), "done") as run:
         for step, signal in enumerate([0, 1, 0, 0, 0], 1):
             assert "nothing is being learned" not in caplog.text
-            run.store.record_step(
-                metrics := {"step": step, "groups_with_signal": signal, "all_fail_groups": 4, "all_pass_groups": 0}
-            )
+            metrics = {**step_metrics([]), "step": step, "groups_with_signal": signal, "all_fail_groups": 4}
+            run.store.record_step(metrics)
             step_log.log_step(run, metrics)
     (warning,) = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
     assert "For 3 steps" in warning and "data.warm_start" in warning

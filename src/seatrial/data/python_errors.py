@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from seatrial.data.localization.task_folder import Gold, add_files, recipe_digest, write_task
+from seatrial.data.localization.task_folder import RECIPE, Gold, add_files, write_task
 from seatrial.durable import new_folder
 from seatrial.paths import cache_dir
 
@@ -42,7 +42,7 @@ class RaiseSite:
 def export_python_errors(part: str) -> Path:
     """The folder of one part's tasks. Made once for each state of the source and of the code that makes them."""
     sources = {package: files for package in PACKAGES[part] if (files := _read_package(package))}
-    recipe = Path(__file__).read_text() + recipe_digest() + repr(sources)
+    recipe = Path(__file__).read_text() + RECIPE + repr(sources)
     target = cache_dir() / "tasks" / f"python-errors-{part}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
     if not target.exists():
         with new_folder(target, replace=False, sync=False) as folder:

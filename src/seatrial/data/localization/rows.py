@@ -11,7 +11,7 @@ from seatrial.data.batch_export import Job, Unusable, folder_name
 from seatrial.data.localization.gold import derived_gold, published_gold
 from seatrial.data.localization.patches import apply_patch
 from seatrial.data.localization.repositories import Repositories
-from seatrial.data.localization.task_folder import ANSWER, Gold, recipe_digest, write_task
+from seatrial.data.localization.task_folder import ANSWER, RECIPE, Gold, write_task
 from seatrial.data.tables import Row
 from seatrial.durable import new_folder
 from seatrial.text import well_formed
@@ -79,7 +79,7 @@ def plan_localization(repositories: Repositories, row: Row) -> Job:
 
 
 def _write(instance: Instance, repositories: Repositories, target: Path) -> bool:
-    digest = hashlib.sha256(f"{instance!r}{_INSTRUCTION}{recipe_digest()}".encode()).hexdigest()[:16]
+    digest = hashlib.sha256(f"{instance!r}{_INSTRUCTION}{RECIPE}".encode()).hexdigest()[:16]
     if target.exists():
         settings = (target / "task.toml").read_text(errors="replace") if (target / "task.toml").is_file() else ""
         if digest in settings:

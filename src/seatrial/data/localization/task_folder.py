@@ -8,12 +8,11 @@ import shutil
 import tarfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from functools import cache
 from pathlib import Path
 
-from seatrial.digests import folder_digest
-
 ANSWER = "/tmp/locations.json"
+RECIPE = "0372281daefade7bbdf7c759168df836"
+"""Names this way of making tasks. Changing it has them exported anew, so that runs which began on them cannot resume."""
 
 _HERE = Path(__file__).parent
 # The tree is put together elsewhere, and then copied in the order of its names. Otherwise the files with the bug would
@@ -67,12 +66,6 @@ class Gold:
             class_name, function = name.split(".", 1) if "." in name else ("", name)
             answer.append({"file": file, "class_name": class_name, "function_name": function})
         return answer
-
-
-@cache
-def recipe_digest() -> str:
-    """Changes with the code that makes tasks, so that stale exports are made anew."""
-    return folder_digest(_HERE)
 
 
 def is_localization(task: Path) -> bool:
