@@ -6,13 +6,16 @@ takes time. `speed.py` reports these ratios with its own.
 
 import argparse
 import asyncio
+import heapq
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import psutil
@@ -23,28 +26,49 @@ from seatrial.flows.server import prefect_api
 from seatrial.runs.folder import RunFolder
 
 PARTS = ("overlap", "driver_10x", "memory")
+SEEDS = ("", "b", "c")
+UPDATE_SECONDS = 4
 IDLE_SANDBOX = "sandbox.type=tests.support.environments:Idle"
 QUIET = ["trainer.eval_max_tasks=0", "rollout.concurrency=64", "rollout.group_size=8", "run.keep_trials=1"]
 
 
 def overlap(work: Path, steps: int) -> dict[str, Any]:
-    """Both sides mostly sleep, so they run at the same time."""
-    settings = [
-        *QUIET,
-        IDLE_SANDBOX,
-        "sandbox.kwargs={median_seconds: 2}",
-        "sandbox.command_timeout_seconds=999",
-        "rollout.tasks_per_step=8",
-    ]
+    """One straggler can decide a run, so the times of several are added. They mostly sleep, and run side by side."""
+    settings = [*QUIET, IDLE_SANDBOX, "sandbox.command_timeout_seconds=999", "rollout.tasks_per_step=8"]
     settings += [f"trainer.max_training_steps={steps}"]
-    sides = {k: _start(work, f"staleness-{k}", 4, [*settings, f"trainer.max_staleness={k}"]) for k in (0, 2)}
-    seconds = {k: _span(_result(side), "seconds", 0) for k, side in sides.items()}
-    idle = {k: [step["trainer_idle"] for step in RunFolder(work / f"staleness-{k}").steps()] for k in sides}
-    return {
-        "seconds": seconds,
-        "trainer_idle": {k: sum(v) / len(v) for k, v in idle.items()},
-        "ratio": seconds[0] / seconds[2],
-    }
+    found: dict[str, Any] = {}
+    drivers = {}
+    for seed, staleness in product(SEEDS, (0, 2)):
+        own = [f"sandbox.kwargs={{median_seconds: 2, seed: '{seed}'}}", f"trainer.max_staleness={staleness}"]
+        drivers[seed, staleness] = _start(work, f"overlap-{seed}-{staleness}", UPDATE_SECONDS, settings + own)
+        time.sleep(8)  # So that their imports do not compete.
+    for staleness in (0, 2):
+        runs = [RunFolder(work / f"overlap-{seed}-{staleness}") for seed in SEEDS]
+        found[f"staleness_{staleness}"] = {
+            "seconds": [_span(_result(drivers[seed, staleness]), "seconds", 0) for seed in SEEDS],
+            "ideal_seconds": [round(_ideal_seconds(seed, steps, staleness), 2) for seed in SEEDS],
+            "trainer_idle": round(fmean(step["trainer_idle"] for run in runs for step in run.steps()), 3),
+        }
+    ratio, ideal = (
+        sum(found["staleness_0"][key]) / sum(found["staleness_2"][key]) for key in ("seconds", "ideal_seconds")
+    )
+    return found | {"ideal_ratio": round(ideal, 3), "ratio": ratio}
+
+
+def _ideal_seconds(seed: str, steps: int, staleness: int) -> float:
+    """The same schedule, if nothing but the rollouts and the updates took time."""
+    from tests.support.environments import idle_draw
+
+    free_at, done_at, now = [0.0] * 64, [], 0.0
+    for step in range(steps):
+        while len(done_at) <= min(step + staleness, steps - 1):
+            ends = []
+            for draw, member in product(range(8 * len(done_at), 8 * len(done_at) + 8), range(8)):
+                ends.append(max(now, free_at[0]) + 2 * idle_draw(seed, f"d{draw:07}-m{member:02}-a1__env")[0])
+                heapq.heapreplace(free_at, ends[-1])
+            done_at.append(max(ends))
+        now = max(now, done_at[step]) + UPDATE_SECONDS
+    return now
 
 
 def driver_10x(work: Path) -> dict[str, Any]:

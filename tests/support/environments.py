@@ -29,13 +29,18 @@ class Failing(LocalSandbox):
         await super().start(force_build)
 
 
+def idle_draw(seed, session):
+    rng = random.Random(f"{seed}{session}")
+    return rng.lognormvariate(0, 1), rng.randrange(2)
+
+
 class Idle(BaseEnvironment):
     """Runs nothing. The agent's command takes a log-normal time, and the reward is random, by the trial's name."""
 
-    def __init__(self, *args, median_seconds=0, **kwargs):
+    def __init__(self, *args, median_seconds=0, seed="", **kwargs):
         super().__init__(*args, **kwargs)
-        rng = random.Random(self.session_id)
-        self.seconds, self.reward = median_seconds * rng.lognormvariate(0, 1), rng.randrange(2)
+        factor, self.reward = idle_draw(seed, self.session_id)
+        self.seconds = median_seconds * factor
 
     @staticmethod
     def type():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 ANSWER = "/tmp/locations.json"
 RECIPE = "0372281daefade7bbdf7c759168df836"
-"""Names this way of making tasks. Changing it has them exported anew, so that runs which began on them cannot resume."""
+"""Names this way of making tasks. A change has them exported anew, and runs that began on them cannot resume."""
 
 _HERE = Path(__file__).parent
 # The tree is put together elsewhere, and then copied in the order of its names. Otherwise the files with the bug would
