@@ -1,6 +1,6 @@
 """Runs the demo for several seeds, and scores a three-line script on the same held-out tasks.
 
-python benchmarks/demo.py [--json] [--seeds 1 2 3]
+python benchmarks/demo.py [--json] [KEY=VALUE ...] [--seeds 1 2 3]
 """
 
 import argparse
@@ -22,9 +22,9 @@ from seatrial.data.localization.grade import score
 from seatrial.runs.folder import RunFolder
 
 
-def run_demo(folder: Path, seed: int) -> dict[str, Any]:
+def run_demo(folder: Path, seed: int, overrides: list[str]) -> dict[str, Any]:
     began, peak = time.monotonic(), 0
-    command = [sys.executable, "-m", "seatrial", "demo", f"run.seed={seed}", f"run.dir={folder}"]
+    command = [sys.executable, "-m", "seatrial", "demo", f"run.seed={seed}", f"run.dir={folder}", *overrides]
     with psutil.Popen(command, stdout=sys.stderr) as driver:
         while driver.poll() is None:
             with suppress(psutil.Error):
@@ -60,13 +60,14 @@ def script_score(task: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     runs = []
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
-            runs.append(run_demo(Path(folder), seed))
+            runs.append(run_demo(Path(folder), seed, arguments.overrides))
             tasks = RunFolder(Path(folder)).tasks()
     assert tasks is not None
     script = statistics.fmean(script_score(Path(task.path)) for task in tasks.eval)

@@ -11,9 +11,11 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 
 import seatrial  # noqa: F401  Switches off the dependencies' telemetry before they are imported.
 
@@ -59,8 +61,8 @@ class Contest:
             "distinct": len(tree.tokens),
             "predicting": len(set(tree.nodes)),
         }
-        # Both sides make their optimizer's state, and load their kernels, before they are timed.
-        self._update([(Turn((1, 2), (3, 4), None, "stop", 0),)])
+        # Before they are timed, both sides make their optimizer's state and load their kernels, and their heap grows.
+        self._update(self._episodes)
         self._plain.update_on_row(4, 2)
         self._plain.generate([(1, 2)], 2)
 
@@ -118,18 +120,27 @@ class Contest:
         return self._clock() - began
 
 
+def sides_in_order(keys: list[str]) -> Iterator[str]:
+    """Ours runs before and after each peer, so that a machine whose speed drifts favours neither."""
+    last = None
+    for key in keys:
+        ours, peer = sorted(RATIOS[key][:2], key=lambda side: not side.startswith("our_"))
+        yield from (ours, peer, ours)[last == ours :]
+        last = ours
+
+
 def measure(shape: shapes.Shape, keys: list[str], arguments: argparse.Namespace) -> dict:
     print(f"{shape.name}: making the rollouts", file=sys.stderr, flush=True)
     contest = Contest(shape, arguments.device, time.process_time if arguments.cpu_time else time.perf_counter)
-    seconds = {}
+    seconds = defaultdict(list)
     try:
-        for side in dict.fromkeys(side for key in keys for side in RATIOS[key][:2]):
+        for side in sides_in_order(keys):
             # A GPU chooses its kernels and grows its memory pool in the first run.
-            seconds[side] = min(getattr(contest, side)() for _ in range(1 if arguments.device == "cpu" else 3))
-            print(f"{shape.name}: {side} took {seconds[side]:.2f} s", file=sys.stderr, flush=True)
+            seconds[side].append(min(getattr(contest, side)() for _ in range(1 if arguments.device == "cpu" else 3)))
+            print(f"{shape.name}: {side} took {seconds[side][-1]:.2f} s", file=sys.stderr, flush=True)
     finally:
         contest.close()
-    ratios = {key: seconds[RATIOS[key][0]] / seconds[RATIOS[key][1]] for key in keys}
+    ratios = {key: fmean(seconds[RATIOS[key][0]]) / fmean(seconds[RATIOS[key][1]]) for key in keys}
     return {"tokens": contest.tokens, "seconds": seconds, "ratios": ratios}
 
 
@@ -168,7 +179,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, choices=range(1, 256), metavar="N", help="slice the model in both shapes")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
     arguments = parser.parse_args()
-    if "GLIBC_TUNABLES" not in os.environ:  # The trainer's process has huge pages, so both sides get them here.
+    if "GLIBC_TUNABLES" not in os.environ:  # The trainer's process tunes malloc, so both sides get that here.
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "GLIBC_TUNABLES": WORKER_DEFAULTS["GLIBC_TUNABLES"]})
     disable_progress_bar()
     try:

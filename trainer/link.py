@@ -19,8 +19,11 @@ WORKER_DEFAULTS = {
     "TOKENIZERS_PARALLELISM": "false",
     # The trainer shares its cores with the sandboxes. Threads that spin while they wait would starve both.
     "GOMP_SPINCOUNT": "3000",
-    # Huge pages. Faulting in activations four kilobytes at a time costs as much as computing them.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # Faulting in activations four kilobytes at a time costs as much as computing them. So they get huge pages, and up
+    # to 8 GiB that a pass has freed is kept for the next. The last setting is the largest that glibc picks by itself.
+    "GLIBC_TUNABLES": ":".join(
+        f"glibc.malloc.{each}" for each in ("hugetlb=1", f"trim_threshold={8 << 30}", f"mmap_threshold={32 << 20}")
+    ),
 }
 
 

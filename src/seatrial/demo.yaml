@@ -44,7 +44,7 @@ trainer:
   sampler: builtin
   max_training_steps: 16
   learning_rate: 2e-5
-  micro_batch_tokens: 512
+  micro_batch_tokens: 1024
   freeze: [embed_tokens, lm_head]
   eval_interval: 0
   eval_max_tasks: 96
