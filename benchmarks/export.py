@@ -60,11 +60,12 @@ def measure(folder: Path, count: int, commits: list[str]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--rows", type=int, default=1000, help="of the smaller export")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         commits = [write_repo(folder / f"repos/acme/repo{number}") for number in range(10)]
-        small, large = (measure(folder, count, commits) for count in (1000, 10_000))
+        small, large = (measure(folder, count, commits) for count in (arguments.rows, 10 * arguments.rows))
     ratios = {"time_10x": large["seconds"] / small["seconds"], "memory_10x": large["peak_mb"] / small["peak_mb"]}
     print(json.dumps({"runs": [small, large], "ratios": ratios}, indent=None if arguments.json else 1))
 

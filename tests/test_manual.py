@@ -1,4 +1,4 @@
-"""What the manual says exists. tests/flows/test_walkthroughs.py runs its commands."""
+"""What the manual says exists. tests/flows/test_manual_commands.py runs its commands."""
 
 import json
 import re
@@ -8,10 +8,11 @@ import pytest
 import typer
 
 from seatrial.cli.commands import DEMO_CONFIG, app
-from seatrial.config.files import read_config_file
+from seatrial.config import Config
+from seatrial.config.files import parse_yaml, read_config_file
 from seatrial.config.keys import all_keys, is_section
 from seatrial.config.schema import SCHEMA_FILE, schema_text
-from tests.support.manual import PAGES, commands
+from tests.support.manual import PAGES, blocks, commands
 from tests.support.runs import ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -43,6 +44,12 @@ def test_its_links_lead_somewhere(page):
         assert target.exists(), file
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if heading else [""]
         assert heading in [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles], heading
+
+
+@each_page
+def test_its_yaml_is_a_part_of_a_config(page):
+    for text in blocks(page, "yaml"):
+        Config.model_validate({"model": {"name": "a"}, "data": {"train": "b"}} | parse_yaml(text))
 
 
 def test_the_readme_lists_every_page():

@@ -9,7 +9,7 @@ import pytest
 import seatrial
 from seatrial.runs.driver import find_process
 from seatrial.runs.folder import RunFolder
-from tests.support.manual import SKILL, commands, python_blocks
+from tests.support.manual import SKILL, blocks, commands
 from tests.support.processes import descendants, eventually, gone
 from tests.support.repos import smith_row, write_repo
 from tests.support.runs import ROOT
@@ -60,7 +60,7 @@ def test_the_skill_from_export_to_release(project, tmp_path, new_home):
 
 
 def test_the_manuals_python(project, tmp_path, api, capsys):
-    training, as_subflow, shaping = python_blocks(ROOT / "docs/python.md")
+    training, as_subflow, shaping = blocks(ROOT / "docs/python.md", "python")
     (tmp_path / "my_rewards.py").write_text(shaping)
     project["rollout"]["reward_function"] = "my_rewards:brief"
     (tmp_path / "seatrial.yaml").write_text(json.dumps(project))
@@ -76,7 +76,7 @@ def test_the_manuals_python(project, tmp_path, api, capsys):
     assert len(trained) == 12 and set(held_out["reward"]) <= {0, 1}
     assert api.call("GET", f"flow_runs/{RunFolder(run.path).header()['flow_run']}")["parent_task_run_id"]
     (tmp_path / "runs/my-run").symlink_to(run.path)
-    exec(*python_blocks(ROOT / "docs/metrics.md"), names)
+    exec(*blocks(ROOT / "docs/metrics.md", "python"), names)
 
 
 async def test_the_api_works_inside_an_event_loop_and_names_a_wrong_reward_function(project, api):

@@ -15,8 +15,9 @@ from seatrial.releasing import release_all
 from seatrial.sandboxes.snowflake import fleet
 from seatrial.sandboxes.snowflake.errors import SnowflakeLoginError, SnowflakeQuotaError, SnowflakeStartTimeoutError
 from tests.standins.snowflake import Scripted, occupy
+from tests.support.processes import until
 from tests.support.scripted import in_order, scripted_model
-from tests.support.snowflake import account, leases, roll_out_there, start, text_below, until  # noqa: F401
+from tests.support.snowflake import account, leases, roll_out_there, start, text_below  # noqa: F401
 from tests.support.tasks import write_task
 
 BARE = {"dockerfile": "FROM debian:12\n"}

@@ -223,6 +223,7 @@ def parse(arguments):
     parser = argparse.ArgumentParser(prog="vllm")
     parser.add_argument("command", choices=["serve"])
     parser.add_argument("model")
+    parser.add_argument("--host", choices=["127.0.0.1"])
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"])
     parser.add_argument("--max-model-len", type=int, default=4096)

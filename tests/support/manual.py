@@ -9,12 +9,33 @@ SKILL = ROOT / "skills/seatrial/SKILL.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), SKILL]
 
 
+NOT_HERE = {
+    r"^make test": "It is what runs the tests.",
+    r"^pip install": "It would change the tests' own environment. test_package.py installs the package.",
+    r"--device cuda": "It needs a GPU.",
+    r"ranks\.nodes=2|^torchrun": "It needs two machines. test_ranks.py has a second node on this one.",
+    r"pytest -m vllm": "It needs a real vLLM.",
+}
+_PROGRAMS = "cd|cortex-training|export|make|mkdir|pip|prefect|pytest|python|seatrial|source|torchrun|vllm"
+
+
+def command_lines(page):
+    """Each shell command in the page's code, without its comment."""
+    text = re.sub(r"\\\n *", "", page.read_text())
+    lines = re.findall(r"^    (\S.*)", re.sub(r"(?ms)^```.*?^```", "", text), re.MULTILINE)
+    lines = [line for line in lines if re.match(rf"(\w+=\S+ )*({_PROGRAMS}) ", line)]
+    lines += "".join(blocks(page, "sh")).splitlines()
+    return [re.sub(r" +# .*", "", line) for line in lines]
+
+
+def runnable(page):
+    return [line for line in command_lines(page) if not any(re.search(pattern, line) for pattern in NOT_HERE)]
+
+
 def commands(page):
-    """The arguments of each `seatrial` command that stands on a line of its own."""
-    text = page.read_text().replace("\\\n", " ")
-    lines = re.findall(r"^(?: {4})?(?:\w+=\S+ )*seatrial (\w.*)$", text, re.MULTILINE)
-    return [shlex.split(line, comments=True) for line in lines]
+    """The arguments of each `seatrial` command."""
+    return [shlex.split(line)[1:] for line in command_lines(page) if line.startswith("seatrial ")]
 
 
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())

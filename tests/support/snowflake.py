@@ -69,11 +69,5 @@ async def roll_out_there(folder, task, model, count=1, kwargs=None, **sections):
         assert release_all(Leases(folder / "leases")) == []
 
 
-async def until(condition, seconds=30):
-    async with asyncio.timeout(seconds):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
 def text_below(folder):
     return "".join(path.read_text(errors="replace") for path in folder.rglob("*") if path.is_file())

@@ -18,6 +18,9 @@ from seatrial.runs.records import BatchRecord, Episode, Outcome
 from seatrial.runs.store import RunStore
 from seatrial.trainer.protocols import Turn
 from seatrial.warehouse import Mirror, check_warehouse, sync_run
+from tests.support.manual import blocks
+from tests.support.processes import eventually
+from tests.support.runs import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Arrow output on a DB-API result")
 
@@ -41,13 +44,6 @@ def take_step(store, step, size=2):
 def counts(warehouse):
     tables = ("RUNS", "STEPS", "EVALS", "EPISODES")
     return warehouse.sql("SELECT " + ", ".join(f"(SELECT COUNT(*) FROM SEATRIAL_{name})" for name in tables))[0]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.fixture
@@ -158,14 +154,14 @@ def test_an_outage_delays_the_rows_and_they_come_with_no_further_nudge(warehouse
     assert "once Snowflake answers" in check_warehouse(config)[0]
     mirror = Mirror(config, store)
     mirror.start()
-    wait_for(lambda: "Training goes on" in caplog.text)
+    assert eventually(lambda: "Training goes on" in caplog.text, 120)
     take_step(store, 2)
     warehouse.mode = "up"
-    wait_for(lambda: "have caught up" in caplog.text)
+    assert eventually(lambda: "have caught up" in caplog.text, 120)
     assert counts(warehouse) == (1, 2, 0, 4)
     take_step(store, 3)
     mirror.nudge()
-    wait_for(lambda: counts(warehouse) == (1, 3, 0, 6))
+    assert eventually(lambda: counts(warehouse) == (1, 3, 0, 6), 120)
     warehouse.sql("DROP TABLE SEATRIAL_STEPS")
     take_step(store, 4)
     store.close("completed")
@@ -196,11 +192,11 @@ def test_a_warehouse_that_stops_answering_holds_neither_the_run_nor_its_process(
     command = [sys.executable, "-c", DRIVER, tmp_path / "run.json", f"warehouse.output={config.warehouse.output}"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as driver:
         try:
-            wait_for(lambda: driver.poll() is not None or counts(warehouse) == (1, 1, 0, 2))
+            assert eventually(lambda: driver.poll() is not None or counts(warehouse) == (1, 1, 0, 2), 120)
             warehouse.mode = "silent"
             take_step(store, 2)
             print(file=driver.stdin, flush=True)
-            wait_for(lambda: warehouse.refused)
+            assert eventually(lambda: warehouse.refused, 120)
             _, errors = driver.communicate("\n", timeout=100)
         finally:
             driver.kill()
@@ -219,7 +215,7 @@ def test_a_wrong_password_is_hidden_and_not_tried_again_and_again(warehouse, con
     assert (login["roleName"], login["warehouse"]) == ("trainer", "xs")
     mirror = Mirror(config, store)
     mirror.start()
-    wait_for(lambda: "Training goes on" in caplog.text)
+    assert eventually(lambda: "Training goes on" in caplog.text, 120)
     for _ in range(25):
         mirror.nudge()
         time.sleep(0.1)
@@ -268,3 +264,10 @@ def test_without_an_output_nothing_is_written(warehouse, configure):
     assert check_warehouse(config) == [] and warehouse.logins == []
     with pytest.raises(SetupError, match=r"warehouse\.output is not set"):
         sync_run(config, store)
+
+
+def test_the_manuals_queries(warehouse, config, store):
+    sync_run(config, store)
+    (text,) = blocks(ROOT / "docs/warehouse.md", "sql")
+    by_task, by_step = text.replace("RL.RUNS.", "").replace("...", store.id).splitlines()
+    assert warehouse.sql(by_task) and [step for step, _ in warehouse.sql(by_step)] == [1]

@@ -1,0 +1,166 @@
+"""Runs each page's commands in a shell, in their order. Further arguments make the work small."""
+
+# ruff: noqa: F811  The fixtures are imported.
+
+import json
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from seatrial.runs.status import run_status
+from tests.standins.cortex import CortexStandIn
+from tests.support.manual import PAGES, SKILL, runnable
+from tests.support.models import byte_tokenizer, published_template, save_model
+from tests.support.repos import smith_row, write_repo
+from tests.support.runs import ROOT
+from tests.support.shell import Shell
+from tests.support.simulated import SIMULATED
+from tests.support.snowflake import account  # noqa: F401
+from tests.support.tasks import write_task
+from tests.support.vllm import write_standin
+
+pytestmark = pytest.mark.slow
+
+ONE_STEP = ["trainer.max_training_steps=1", "rollout.tasks_per_step=1", "rollout.group_size=2"]
+TINY = [*ONE_STEP, "trainer.eval_max_tasks=0", "rollout.max_turns=1", "rollout.max_tokens=4"]
+TINY_DEMO = [*ONE_STEP, "trainer.eval_max_tasks=2"]
+RUN_HERE = ("README", "arctic", "benchmarks", "cortex", "gpus", "schedules", "tasks", "vllm")
+
+
+def lines_of(name):
+    assert name in RUN_HERE
+    return runnable(next(page for page in PAGES if page.stem == name))
+
+
+def test_no_other_page_has_commands():
+    """test_walkthroughs.py runs the skill's."""
+    assert {page.stem for page in PAGES if runnable(page)} == {*RUN_HERE, SKILL.stem}
+
+
+def write_rows(folder):
+    gold = [{"file": "geo/shapes.py", "changes": {"edited_modules": ["geo/shapes.py:Box"]}}]
+    gold[0]["changes"]["edited_entities"] = ["geo/shapes.py:Box.height"]
+    row = smith_row(write_repo(folder / "DIR/acme/geo"), file_changes=gold)
+    pd.DataFrame([row]).to_parquet(folder / "rows.parquet")
+
+
+def test_the_readme_with_tasks_of_ones_own(tmp_path, light_job, shared_server):
+    for name in (".venv", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    shell, said = Shell(tmp_path, shared_server, SIMULATED), []
+    settings = [f"model.name={light_job.parent / 'model'}", "run.dir=run", *TINY]
+    for line in (line for line in lines_of("README") if not line.startswith("make ")):
+        if line.startswith("seatrial serve"):
+            with shell.serving(line, *settings, until="UI: "):
+                pass
+        else:
+            said += shell.run(line, *settings * ("seatrial.yaml" in line)).splitlines()[-1:]
+    assert said[1:] == ["Check done!", "Preview done!", "Training done!"]
+
+
+@pytest.mark.long
+def test_the_readmes_demo(tmp_path, shared_server):
+    (line,) = [line for line in lines_of("README") if line.startswith("make ")]
+    output = Shell(tmp_path, shared_server).run(line, "-sC", ROOT, f"ARGS=run.dir={tmp_path}/run {' '.join(TINY_DEMO)}")
+    assert "Reward on 2 held-out tasks" in output and output.endswith("Training done!\n")
+
+
+def test_tasks(tmp_path):
+    write_rows(tmp_path)
+    for line in lines_of("tasks"):
+        Shell(tmp_path, os.environ).run(line)
+    assert json.loads((tmp_path / "out/bug/tests/gold.json").read_text())["modules"] == ["geo/shapes.py:Box"]
+
+
+@pytest.mark.long
+def test_schedules(tmp_path, light_job, shared_server, api):
+    shutil.copytree(light_job.parent, tmp_path, dirs_exist_ok=True)
+    shutil.copy(light_job, tmp_path / "seatrial.yaml")
+    shell, (serve, *others, worker) = Shell(tmp_path, shared_server), lines_of("schedules")
+    with shell.serving(serve, until="UI: "):
+        pass
+    for line in others:
+        shell.run(line)
+    with shell.serving(worker, until="started!"):
+        deployment = api.call("GET", "deployments/name/seatrial-run/seatrial")
+    assert (deployment["work_pool_name"], deployment["schedules"][0]["schedule"]["cron"]) == ("gpus", "0 2 * * *")
+
+
+@pytest.mark.long
+def test_gpus(tmp_path, job, shared_server):
+    shutil.copytree(job.parent, tmp_path, dirs_exist_ok=True)
+    shutil.copy(job, tmp_path / "config.yaml")
+    shell, (ranks, key, checks) = Shell(tmp_path, shared_server), lines_of("gpus")
+    assert "4 ranks on the CPU" in shell.run(ranks, *TINY)
+    shell.run(key)
+    shell.run(f"cd {ROOT}")
+    assert "deselected" not in shell.run(checks, "-q"), "it collects only the tests that need no other package"
+
+
+@pytest.mark.long
+def test_vllm(tmp_path, job, shared_server):
+    shutil.copytree(job.parent, tmp_path, dirs_exist_ok=True)
+    shutil.copy(job, tmp_path / "job.yaml")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    here = {
+        "vllm serve Qwen/Qwen3.5-4B": f"{write_standin(tmp_path / 'bin')} serve model",
+        "10.0.0.7": "127.0.0.1",
+        ":8000": f":{port}",
+        "/shared": "shared",
+    }
+    server, client = lines = lines_of("vllm")
+    for theirs, ours in here.items():
+        server, client = lines = [line.replace(theirs, ours) for line in lines]
+    shell = Shell(tmp_path, shared_server)
+    with shell.serving(server, "--port", port, until="Uvicorn running"):
+        assert f"Sampler: vLLM at http://127.0.0.1:{port}" in shell.run(client, *TINY)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("page", ["cortex", "arctic"])
+def test_snowflake(page, tmp_path, account, shared_server):
+    """OpenHands, in the stand-in's sandboxes, with a random model in the stand-in for Cortex."""
+    model = save_model(tmp_path / "model", tokenizer=byte_tokenizer(published_template("qwen2_5")))
+    for part in ("train", "eval"):
+        write_task(tmp_path / "tasks" / part / "one", instruction=part)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    toml = Path(account.env["SNOWFLAKE_HOME"], "connections.toml")
+    toml.write_text(toml.read_text().replace("[token]", "[training]"))
+    account.roles += ("MY_ROLE",)
+    settings = [f"model.name={model}", "trainer.cortex.any_model=true", "run.dir=run", *TINY]
+    settings += ["data.train=tasks/train", "data.eval=tasks/eval"] * (page == "cortex")
+    with CortexStandIn(model) as cortex:
+        login = {name.removeprefix("ARCTIC_CORTEX_").lower(): value for name, value in cortex.env.items()}
+        (tmp_path / "cortex-training-config.json").write_text(json.dumps(login))
+        env = shared_server | account.env | {"XDG_CONFIG_HOME": str(tmp_path / ".config")}
+        shell = Shell(tmp_path, env | cortex.env if page == "arctic" else env)
+        output = "".join(shell.run(line, *settings * line.startswith("seatrial ")) for line in lines_of(page))
+        assert cortex.jobs and not cortex.live_jobs and account.sandboxes and not account.live
+    assert "Agent: openhands" in output and ("Live: the trainer was released" in output) == (page == "cortex")
+    assert [step["graded"] for step in run_status(tmp_path / "run")["steps"]] == [2]
+
+
+SMALLER = {
+    "chaos": ["--faults", 1, "--outage", 2],
+    "demo": [*TINY_DEMO, "--seeds", 4],
+    "export": ["--rows", 10],
+    "gold": [],
+    "long_context": [],
+    "loop_speed": ["--only", "overlap", "--steps", 1],
+    "snowflake_soak": ["--steps", 1],
+    "speed": ["--layers", 1, "--only", "update_over_limit"],
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("line", lines_of("benchmarks"), ids=lambda line: Path(line.split()[1]).stem)
+def test_benchmarks(line, tmp_path, new_home):
+    write_rows(tmp_path)
+    (tmp_path / "ROWS").symlink_to("rows.parquet")
+    (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
+    assert json.loads(Shell(tmp_path, new_home).run(line, *SMALLER[Path(line.split()[1]).stem]))["ratios"]

@@ -1,0 +1,58 @@
+"""A user's shell, for commands as the manual writes them."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.support.processes import eventually
+from tests.support.runs import ROOT, SEATRIAL
+
+
+class Shell:
+    """Its home folder is `home`, where it begins."""
+
+    def __init__(self, home, env, seatrial=SEATRIAL):
+        self._home = home
+        self._earlier = [f'seatrial() {{ exec {shlex.join(seatrial)} "$@"; }}']
+        self._env = {
+            "HF_HOME": str(Path.home() / ".cache/huggingface"),
+            **env,
+            "HOME": str(home),
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}",
+            "PYTHONPATH": os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)])),
+        }
+
+    def run(self, line, *more):
+        """Returns the output. `more` are further arguments."""
+        result = subprocess.run(**self._call(line, more), capture_output=True, text=True)
+        assert result.returncode == 0, f"{line}\n{result.stdout}{result.stderr}"
+        if line.startswith(("cd ", "export ", "source ")):
+            self._earlier.append(line)
+        return result.stdout
+
+    @contextmanager
+    def serving(self, line, *more, until):
+        """For a command that goes on until Ctrl-C. It is up once it has printed `until`."""
+        with (
+            tempfile.NamedTemporaryFile() as log,
+            subprocess.Popen(**self._call(line, more), stdout=log, stderr=log, start_new_session=True) as process,
+        ):
+            output = Path(log.name).read_text
+            try:
+                eventually(lambda: until in output() or process.poll() is not None, 180)
+                assert until in output() and process.poll() is None, f"{line}\n{output()}"
+                yield
+                os.killpg(process.pid, signal.SIGINT)
+                process.wait(60)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+    def _call(self, line, more):
+        script = "\n".join([*self._earlier, f"{line} {shlex.join(map(str, more))}"])
+        return {"args": ["bash", "-ec", script], "cwd": self._home, "env": self._env, "stdin": subprocess.DEVNULL}
