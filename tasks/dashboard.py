@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 import logging
-from collections import Counter
 from typing import Any
 from uuid import UUID
 
@@ -16,6 +15,7 @@ from prefect.events import emit_event
 from seatrial.errors import first_line
 from seatrial.loop.active import ActiveRun
 from seatrial.rollout.outcomes import CURES
+from seatrial.runs.reading import tally
 from seatrial.tasks.artifacts import PATIENCE_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def _artifacts(run: ActiveRun) -> dict[str, _Artifact]:
         "seatrial-reward": ("image", f"data:image/svg+xml;base64,{graph}", "Reward by step, with evaluations"),
         "seatrial-steps": ("table", json.dumps(rows), f"The last {len(rows)} steps"),
     }
-    if causes := sum((Counter(each["errors"]) for each in steps + run.store.evals()), Counter[str]()):
+    if causes := tally(steps + run.store.evals(), "errors"):
         errors = [
             {"cause": cause, "episodes": count, "cure": CURES.get(cause, "")} for cause, count in causes.most_common()
         ]

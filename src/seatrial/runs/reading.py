@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,13 @@ def series(records: Sequence[Record], name: str) -> list[tuple[int, float]]:
 
 def total(records: Sequence[Record], name: str) -> float:
     return sum(record.get(name) or 0 for record in records)
+
+
+def tally(records: Sequence[Record], name: str) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for record in records:
+        counts.update(record.get(name) or {})
+    return counts
 
 
 @dataclass(frozen=True)

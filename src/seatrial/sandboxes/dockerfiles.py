@@ -9,6 +9,7 @@ from harbor.environments.base import SandboxBuildFailedError
 from harbor.environments.snowflake.dockerfile_replay import CopyStep, ReplayPlan, RunStep, plan_from_dockerfile
 from harbor.environments.snowflake.environment import _load_dockerignore
 
+from seatrial.errors import first_line
 from seatrial.sandboxes import transfer
 from seatrial.sandboxes.jail import Jail
 
@@ -29,11 +30,9 @@ _INSTALLS = re.compile(r"\b(apt|apt-get|dpkg|apk|yum|dnf|conda)\s|\b(pip3?|npm|g
 
 def read_plan(context: Path, image: str | None = None, *, any_image: bool = False) -> ReplayPlan:
     """`image` is the task's `docker_image`. Raises a `ValueError` that names what cannot be replayed."""
-    if any((context / name).exists() for name in ("docker-compose.yaml", "docker-compose.yml")):
+    if has_compose_file(context):
         raise ValueError("it has a compose file")
-    plan = ReplayPlan(base_image=image or "debian", env=dict(BASE_ENV))
-    if (context / "Dockerfile").exists():
-        plan = plan_from_dockerfile(context / "Dockerfile", base_env=BASE_ENV)
+    plan = base_plan(context, image, BASE_ENV)
     users = {plan.user, *(step.user for step in plan.steps if isinstance(step, RunStep))} - {None, "root", "0"}
     if users:
         raise ValueError(f"its Dockerfile has USER {users.pop()}, and this sandbox has only one user")
@@ -44,6 +43,22 @@ def read_plan(context: Path, image: str | None = None, *, any_image: bool = Fals
             f"nothing here stands in for its image, {plan.base_image} (sandbox.any_image=true tries anyway)"
         )
     return plan
+
+
+def base_plan(context: Path, image: str | None, env: Mapping[str, str]) -> ReplayPlan:
+    """What to replay on an image that stands in for the task's own, and whose variables are `env`."""
+    if (context / "Dockerfile").exists():
+        return plan_from_dockerfile(context / "Dockerfile", base_env=dict(env))
+    return ReplayPlan(base_image=image or "debian", env=dict(env))
+
+
+def has_compose_file(context: Path) -> bool:
+    return any((context / name).exists() for name in ("docker-compose.yaml", "docker-compose.yml"))
+
+
+def why_not(error: ValueError) -> str:
+    """Of a Dockerfile that has no plan. Harbor's own advice is for its own environment."""
+    return first_line(error).partition(". Build the image elsewhere")[0]
 
 
 def is_plain_image(image: str) -> bool:

@@ -9,12 +9,12 @@ from harbor.models.task.task import Task
 from harbor.models.trial.config import EnvironmentConfig
 
 from seatrial.config.sections import SandboxConfig
-from seatrial.errors import SetupError, did_you_mean, first_line
+from seatrial.errors import SetupError, did_you_mean
 from seatrial.extras import lacks_extra
 from seatrial.leases import Leases
 from seatrial.runs.folder import RunFolder
 from seatrial.sandboxes.bubblewrap import find_bubblewrap
-from seatrial.sandboxes.dockerfiles import installs_packages, read_plan
+from seatrial.sandboxes.dockerfiles import installs_packages, read_plan, why_not
 from seatrial.sandboxes.limits import writable_cgroups
 from seatrial.sandboxes.snowflake import tasks as snowflake_tasks
 from seatrial.sandboxes.snowflake.settings import read_settings
@@ -98,7 +98,7 @@ def unsupported(sandbox: SandboxConfig, task: Task) -> str | None:
     try:
         plan = read_plan(task.paths.environment_dir, task.config.environment.docker_image, any_image=sandbox.any_image)
     except ValueError as error:
-        return first_line(error).partition(". Build the image elsewhere")[0]
+        return why_not(error)
     if sandbox.type == "host" and installs_packages(plan):
         return "its Dockerfile installs packages, which would change this machine"
     if task.config.environment.network_mode == "allowlist":

@@ -48,10 +48,9 @@ async def download_file(jail: Jail, source: str, target: Path) -> None:
 
 
 async def download_dir(jail: Jail, source: str, target: Path) -> None:
-    """Only plain files and folders come out: a link would point at the driver's files."""
     # tar's status is 1 when a file changed as it was read, which is to be expected of logs.
     script = 'cd -- "$1" && { tar -c --hard-dereference --ignore-failed-read . || [ $? = 1 ]; }'
-    await asyncio.to_thread(_unpack, await run_script(jail, f"read {source}", script, source), target)
+    await asyncio.to_thread(unpack_plain, await run_script(jail, f"read {source}", script, source), target)
 
 
 async def run_script(jail: Jail, purpose: str, script: str, *arguments: str) -> bytes:
@@ -71,9 +70,12 @@ def _pack(source: Path, archive: Path, keep: Callable[[Path], bool]) -> None:
             tar.add(entry, entry.name, filter=lambda member: member if keep(source / member.name) else None)
 
 
-def _unpack(data: bytes, target: Path) -> None:
+def unpack_plain(data: bytes, target: Path) -> None:
+    """Only plain files and folders come out: a link may lead to the driver's, and a sparse one has any size."""
+
     def plain(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
-        return tarfile.data_filter(member, folder) if member.isfile() or member.isdir() else None
+        is_plain = (member.isfile() and not member.issparse()) or member.isdir()
+        return tarfile.data_filter(member, folder) if is_plain else None
 
     target.mkdir(parents=True, exist_ok=True)
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:

@@ -1,12 +1,11 @@
 """Names the likely causes of a reward that does not rise."""
 
 import statistics
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from seatrial.runs.folder import RunFolder
-from seatrial.runs.reading import Record, series, settings, total
+from seatrial.runs.reading import Record, series, settings, tally, total
 from seatrial.runs.trends import Points, drift, paired_change, since_peak
 from seatrial.text import printable
 
@@ -153,13 +152,6 @@ def _updates(steps: Sequence[Record], whole_run: Sequence[Record], config: Recor
             f"{clipped:.0%} of recent tokens were clipped, and so gave no gradient.",
             "Lower trainer.updates_per_batch, or raise trainer.loss.clip_low and trainer.loss.clip_high.",
         )
-
-
-def tally(records: Sequence[Record], name: str) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for record in records:
-        counts.update(record.get(name) or {})
-    return counts
 
 
 def _mean(steps: Sequence[Record], name: str, absent: float = 0.0) -> float:

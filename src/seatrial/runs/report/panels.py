@@ -4,9 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from seatrial.runs.reading import Outline, Record, numbers, series, total
+from seatrial.runs.reading import Outline, Record, numbers, series, tally, total
 from seatrial.runs.report.charts import Plot, plot, short, thinned
-from seatrial.runs.report.diagnosis import tally
 from seatrial.runs.report.episodes import Round
 from seatrial.runs.trends import moving_mean
 

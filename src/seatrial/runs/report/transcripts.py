@@ -21,7 +21,7 @@ class Decoder:
 
     def __init__(self, folder: RunFolder) -> None:
         self.tokenizer: Tokenizer | None = None
-        for path in (folder.path / "tokenizer.json", folder.model / "tokenizer.json"):
+        for path in (folder.tokenizer, folder.model / "tokenizer.json"):
             try:
                 self.tokenizer = Tokenizer.from_file(str(path))
             except Exception:  # The library raises nothing narrower.
@@ -58,9 +58,7 @@ def transcript(turns: Sequence[Turn], decoder: Decoder) -> tuple[list[dict[str, 
     shown = []
     for index, (parent, shared) in zip(kept, origins, strict=True):
         turn = turns[index]
-        goes_on = index == 0 or (
-            parent == index - 1 and shared == len(turns[parent].prompt) + len(turns[parent].sampled)
-        )
+        goes_on = index == 0 or (parent == index - 1 and shared == turns[parent].length)
         shown.append(
             {
                 "number": index + 1,

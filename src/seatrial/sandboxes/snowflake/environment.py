@@ -21,7 +21,7 @@ from snowflake.sandbox import Egress
 from seatrial.config.sections import SandboxConfig
 from seatrial.leases import Leases
 from seatrial.redaction import redacted
-from seatrial.sandboxes.dockerfiles import BASE_ENV
+from seatrial.sandboxes.dockerfiles import BASE_ENV, base_plan
 from seatrial.sandboxes.snowflake import transfer
 from seatrial.sandboxes.snowflake.commands import MAX_SECONDS, Commands, is_stopping
 from seatrial.sandboxes.snowflake.errors import SnowflakeError, SnowflakeStartTimeoutError, WreckedSandboxError
@@ -29,7 +29,7 @@ from seatrial.sandboxes.snowflake.fleet import joined
 from seatrial.sandboxes.snowflake.images import mirrored
 from seatrial.sandboxes.snowflake.leases import hold
 from seatrial.sandboxes.snowflake.settings import CATALOG_IMAGE, read_settings
-from seatrial.sandboxes.snowflake.tasks import NO_APT, base_plan, unsupported, with_tools
+from seatrial.sandboxes.snowflake.tasks import NO_APT, unsupported, with_tools
 from seatrial.text import well_formed
 
 # Each command has a session of its own, and no process can join an older one. The service's own are all older.

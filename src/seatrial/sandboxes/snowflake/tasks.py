@@ -1,15 +1,13 @@
 """Which tasks Snowflake's sandboxes can run."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from harbor.environments.snowflake.dockerfile_replay import ReplayPlan, RunStep, plan_from_dockerfile
+from harbor.environments.snowflake.dockerfile_replay import ReplayPlan, RunStep
 from harbor.models.task.config import EnvironmentConfig
 
-from seatrial.errors import first_line
-from seatrial.sandboxes.dockerfiles import BASE_ENV, is_plain_image
+from seatrial.sandboxes.dockerfiles import BASE_ENV, base_plan, has_compose_file, is_plain_image, why_not
 from seatrial.sandboxes.snowflake.settings import CATALOG_IMAGE, SnowflakeSettings
 
 NO_APT = (
@@ -24,13 +22,6 @@ _GUARD = re.compile(r"\|\||\b(if|case)\s")
 _MAX_MEMORY_MB = 64 * 1024
 
 
-def base_plan(context: Path, image: str | None, env: Mapping[str, str]) -> ReplayPlan:
-    """What to replay on an image that stands in for the task's own, and whose variables are `env`."""
-    if (context / "Dockerfile").exists():
-        return plan_from_dockerfile(context / "Dockerfile", base_env=dict(env))
-    return ReplayPlan(base_image=image or "debian", env=dict(env))
-
-
 def with_tools(plan: ReplayPlan) -> ReplayPlan:
     """A Debian's tar is GNU's, and that of an image with apk may be BusyBox's. Exported tasks need GNU's options."""
     if any(isinstance(step, RunStep) and _GNU_TAR_OPTION.search(step.command) for step in plan.steps):
@@ -39,7 +30,7 @@ def with_tools(plan: ReplayPlan) -> ReplayPlan:
 
 
 def unsupported(settings: SnowflakeSettings, context: Path, task: EnvironmentConfig, *, any_image: bool) -> str | None:
-    if any((context / name).exists() for name in ("docker-compose.yaml", "docker-compose.yml")):
+    if has_compose_file(context):
         return "it has a compose file"
     if task.network_mode == "allowlist":
         return "it asks for a network allow-list, where Snowflake has only sandbox.kwargs.egress_eai"
@@ -52,7 +43,7 @@ def unsupported(settings: SnowflakeSettings, context: Path, task: EnvironmentCon
     try:
         plan = base_plan(context, task.docker_image, BASE_ENV)
     except ValueError as error:
-        return first_line(error).partition(". Build the image elsewhere")[0]
+        return why_not(error)
     return _beyond_catalog_image(plan, any_image) if settings.stand_in_image == CATALOG_IMAGE else None
 
 

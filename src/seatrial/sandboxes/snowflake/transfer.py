@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import io
 import tarfile
 import tempfile
 import uuid
@@ -12,7 +11,7 @@ from typing import IO
 
 from seatrial.sandboxes.snowflake.commands import FOLDER, Commands
 from seatrial.sandboxes.snowflake.errors import SnowflakeError
-from seatrial.sandboxes.transfer import MAX_DOWNLOAD_BYTES
+from seatrial.sandboxes.transfer import MAX_DOWNLOAD_BYTES, unpack_plain
 
 _PART_BYTES = 8 << 20
 """The service's cap is 25 MiB. Each rollout holds one part in memory."""
@@ -54,13 +53,12 @@ async def download_file(commands: Commands, source: str, target: Path) -> None:
 
 
 async def download_dir(commands: Commands, source: str, target: Path) -> None:
-    """Only plain files and folders come out: a link would point at the driver's files."""
     check = f'cd {quote(source)} || exit; [ -n "$(ls -A)" ] || exit 0'
     data = await _fetch(commands, source, check, "tar -cf - .")
     target.mkdir(parents=True, exist_ok=True)
     try:
         if data:
-            await asyncio.to_thread(_unpack, data, target)
+            await asyncio.to_thread(unpack_plain, data, target)
     except tarfile.TarError as error:
         raise SnowflakeError(f"Could not read {source} in the sandbox: {error}") from None
 
@@ -103,12 +101,3 @@ def _pack(entries: list[Path], archive: IO[bytes]) -> None:
         for entry in entries:
             tar.add(entry, entry.name)
     archive.seek(0)
-
-
-def _unpack(data: bytes, target: Path) -> None:
-    def plain(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
-        is_plain = (member.isfile() and not member.issparse()) or member.isdir()
-        return tarfile.data_filter(member, folder) if is_plain else None
-
-    with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
-        tar.extractall(target, filter=plain)
