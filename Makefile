@@ -1,19 +1,25 @@
 BIN := .venv/bin
 # The tests start hundreds of Python processes, which need not each compile the source.
-PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+QUICK := tests/test_*.py tests/runs tests/data/test_s*.py tests/rollout/test_gateway.py tests/rollout/test_t*.py \
+	tests/sandboxes/test_local.py tests/trainer/test_learner.py
 
-.PHONY: demo test test-all lint setup lock reference
+.PHONY: demo test test-quick test-all lint setup lock reference
 
 demo: setup
 	$(BIN)/seatrial demo $(ARGS)
 
+# Many tests wait for a time-out, so three workers keep two cores busy.
 test:
 	@scripts/setup.sh test
-	$(PYTEST) -m "not long" $(ARGS)
+	$(PYTEST) -n 3 -m "not long" $(ARGS)
+
+test-quick: setup
+	$(PYTEST) -n 2 -m "not slow" $(QUICK) $(ARGS)
 
 test-all:
 	@scripts/setup.sh test
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n 3 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

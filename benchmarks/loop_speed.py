@@ -24,17 +24,17 @@ sys.path.insert(0, str(ROOT := Path(__file__).parents[1]))
 
 from seatrial.flows.server import prefect_api
 from seatrial.runs.folder import RunFolder
+from tests.support.environments import IDLE, idle_draw
 
 PARTS = ("overlap", "driver_10x", "memory")
 SEEDS = ("", "b", "c")
 UPDATE_SECONDS = 4
-IDLE_SANDBOX = "sandbox.type=tests.support.environments:Idle"
 QUIET = ["trainer.eval_max_tasks=0", "rollout.concurrency=64", "rollout.group_size=8", "run.keep_trials=1"]
 
 
 def overlap(work: Path, steps: int) -> dict[str, Any]:
     """One straggler can decide a run, so the times of several are added. They mostly sleep, and run side by side."""
-    settings = [*QUIET, IDLE_SANDBOX, "sandbox.command_timeout_seconds=999", "rollout.tasks_per_step=8"]
+    settings = [*QUIET, IDLE, "sandbox.command_timeout_seconds=999", "rollout.tasks_per_step=8"]
     settings += [f"trainer.max_training_steps={steps}"]
     found: dict[str, Any] = {}
     drivers = {}
@@ -57,8 +57,6 @@ def overlap(work: Path, steps: int) -> dict[str, Any]:
 
 def _ideal_seconds(seed: str, steps: int, staleness: int) -> float:
     """The same schedule, if nothing but the rollouts and the updates took time."""
-    from tests.support.environments import idle_draw
-
     free_at, done_at, now = [0.0] * 64, [], 0.0
     for step in range(steps):
         while len(done_at) <= min(step + staleness, steps - 1):
@@ -81,7 +79,7 @@ def driver_10x(work: Path) -> dict[str, Any]:
 
 
 def memory(work: Path) -> dict[str, Any]:
-    settings = [*QUIET, IDLE_SANDBOX, "rollout.tasks_per_step=1", "trainer.max_training_steps=200"]
+    settings = [*QUIET, IDLE, "rollout.tasks_per_step=1", "trainer.max_training_steps=200"]
     marks = _result(_start(work, "memory", 0, [*settings, "trainer.max_staleness=1"]))
     megabytes = {step: round(marks[step]["bytes"] / 1e6, 1) for step in (20, 50, 100, 150, 200)}
     return {"megabytes_at_step": megabytes, "ratio": megabytes[200] / megabytes[20]}

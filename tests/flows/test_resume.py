@@ -13,12 +13,13 @@ from seatrial.flows.run import train
 from seatrial.loop import pace
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.status import run_status
+from tests.support.environments import IDLE
 from tests.support.processes import until
 from tests.support.simulated import SimulatedBackend, simulating, weights_in, write_simulated_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("api")]
 
-SETTINGS = ["trainer.warmup_steps=4", "trainer.eval_max_tasks=0", "trainer.checkpoint_interval=2"]
+SETTINGS = [IDLE, "trainer.warmup_steps=4", "trainer.eval_max_tasks=0", "trainer.checkpoint_interval=2"]
 _unbroken = []
 
 

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.standins.warehouse import warehouse_server
+from tests.support.environments import IDLE
 from tests.support.runs import ROOT
 from tests.support.simulated import SIMULATED
 
@@ -16,7 +17,7 @@ def test_a_run_from_the_recipes_variables_is_written_to_the_warehouse(light_job,
     env = shared_server | {"SNOWFLAKE_HOME": str(tmp_path), "CKPT_DIR": str(folder), "RUN_NAME": "mine", "LR": "3e-4"}
     env |= {"TRAIN_HARBOR_TASKS": str(light_job.parent / "train"), "MODEL": str(light_job.parent / "model")}
     env |= {"HARBOR_AGENT": "shell", "BATCH_SIZE": "1", "N_ROLLOUTS": "2", "MAX_TURNS": "1"}
-    settings = ["trainer.backend=torch", "trainer.max_training_steps=2", "trainer.eval_max_tasks=0"]
+    settings = [IDLE, "trainer.backend=torch", "trainer.max_training_steps=2", "trainer.eval_max_tasks=0"]
 
     def seatrial(*arguments):
         result = subprocess.run([*SIMULATED, *arguments], capture_output=True, text=True, cwd=ROOT, env=env)

@@ -9,6 +9,8 @@ from harbor.environments.base import BaseEnvironment, ExecResult
 
 from seatrial.sandboxes.local import LocalSandbox
 
+IDLE = f"sandbox.type={__name__}:Idle"
+
 
 class Hanging(LocalSandbox):
     async def start(self, force_build):

@@ -115,7 +115,7 @@ def test_a_run_stays_on_policy(servers, tmp_path):
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     save_model(tmp_path / "model", tokenizer=tokenizer, initializer_range=0.03, **SIZES)
     config = json.loads(job.read_text())
-    config["rollout"] |= {"temperature": 0.8, "max_context": 128}
+    config["rollout"] |= {"tasks_per_step": 1, "temperature": 0.8, "max_context": 128}
     config["trainer"] |= {"vllm": servers, "max_training_steps": 4, "learning_rate": 1e-3, "eval_max_tasks": 0}
     job.write_text(json.dumps(config))
     done = seatrial("run", job, f"run.dir={tmp_path / 'run'}")
