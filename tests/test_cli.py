@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -15,6 +16,10 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
     assert "demo" in result.stdout and "typer" in imported
     assert not imported & {"prefect", "harbor", "torch", "transformers", "pydantic", "pandas", "fastapi"}
+
+
+def test_version():
+    assert seatrial("--version").stdout == f"seatrial {version('seatrial')}\n"
 
 
 def test_init_writes_a_config_that_asks_only_for_tasks(tmp_path):

@@ -16,7 +16,7 @@ from seatrial.rollout.agents.launch import check_agent
 from seatrial.rollout.trajectories import read_conversation
 from seatrial.runs.metrics import examples, step_metrics
 from tests.support.exactness import assert_trains_exactly
-from tests.support.models import byte_tokenizer, published_template, save_model
+from tests.support.models import CHATML, byte_tokenizer, published_template, save_model
 from tests.support.scripted import in_order, make_config, roll_out, scripted_model, scripted_runtime
 from tests.support.tasks import write_task
 from tests.support.training import batch, learner
@@ -362,6 +362,17 @@ def test_harbors_installed_agents_resolve_the_gateway_as_their_model(tmp_path, n
     connection = Connection("http://127.0.0.1:4321/v1", "the-key", None, 1, True)
     resolved = make_agent(agent_class(name), connection, {}, {"logs_dir": tmp_path}).model_connection
     assert (resolved.api_key, resolved.inference_base_url) == ("the-key", connection.url)
+
+
+async def test_mini_swe_agent_takes_commands_in_text_from_a_model_with_no_tool_calls(tmp_path):
+    commands = ("touch done", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+    model = scripted_model(in_order(*(f"```mswea_bash_command\n{each}\n```" for each in commands)), CHATML, 60_000)
+    agent = {"name": "mini-swe-agent"}
+    assert check_agent(make_config(tmp_path, agent=agent), model).startswith("mini-swe-agent")
+    (episode,) = await roll_out(tmp_path / "run", write_task(tmp_path / "task"), model, agent=agent)
+    assert (episode.outcome.ending, episode.outcome.reward, len(episode.turns)) == ("finished", 1, 2)
+    with pytest.raises(SetupError, match="calls tools"):
+        check_agent(make_config(tmp_path, agent=agent | {"kwargs": {"model": {"model_class": "litellm"}}}), model)
 
 
 def free_port():

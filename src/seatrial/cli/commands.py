@@ -42,6 +42,21 @@ Timezone = Annotated[str | None, typer.Option(help="Of --cron, such as Europe/Os
 Name = Annotated[str | None, typer.Option(help="Of the deployments. By default the config's.")]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"seatrial {version('seatrial')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def demo(overrides: Overrides = None, detach: Detach = False) -> None:
     """Train on the built-in tasks, with no account and no GPU."""
@@ -54,7 +69,7 @@ def init(file: Annotated[Path, typer.Argument(metavar="[FILE]")] = Path("seatria
     from seatrial.config.template import write_config
 
     write_config(file)
-    print(f"Wrote {file}. Set model.name and data.train in it, then run: seatrial check {file}")
+    print(f"Wrote {file}. Set model.name, data.train and agent.name in it, then run: seatrial check {file}")
 
 
 @app.command()
@@ -92,7 +107,7 @@ def export(
 def run(
     config: MaybeConfig = None, overrides: Overrides = None, from_env: FromEnv = False, detach: Detach = False
 ) -> None:
-    """Train. The same command resumes an unfinished run."""
+    """Train, or resume an unfinished run."""
     if detach:
         from seatrial.cli import control
 
@@ -207,7 +222,7 @@ def deploy(
     timezone: Timezone = None,
     name: Name = None,
 ) -> None:
-    """Put training, evaluation and the janitor on a Prefect work pool."""
+    """Put a schedule on a Prefect work pool. Evaluation and the janitor go with it."""
     from seatrial.cli import launch
 
     launch.deploy(name or config.stem, _checked(config, overrides), overrides or [], cron, timezone, pool)
@@ -217,7 +232,7 @@ def deploy(
 def skill(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where your coding agent looks for skills.")],
 ) -> None:
-    """Install the skill that teaches a coding agent to drive Seatrial."""
+    """Install the skill by which a coding agent drives Seatrial."""
     target = shutil.copytree(SKILL, folder.expanduser() / SKILL.name, dirs_exist_ok=True, copy_function=shutil.copyfile)
     print(f"Wrote {target / 'SKILL.md'}")
 

@@ -92,7 +92,8 @@ def check_agent(config: Config, model: Model | None) -> str:
     if model and isinstance(agent, HostAgent) and agent.needs_tools and not model.parser.can_call_tools:
         raise SetupError(
             f"model.name: {config.agent.name} calls tools, and the chat template of {config.model.name} has no tool "
-            "calls that can be read back. Choose a model that has, or an agent that needs none: terminus-2 or shell."
+            "calls that can be read back. Choose a model that has, or an agent that needs none: terminus-2, shell, or "
+            "mini-swe-agent with one of its text-based configs."
         )
     return f"{agent.name()}, {'inside the sandbox, with its key' if runs_in_sandbox(kind) else 'on the host'}"
 

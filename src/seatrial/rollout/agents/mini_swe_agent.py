@@ -23,13 +23,14 @@ from seatrial.runs.records import Limit
 from seatrial.settings import Settings
 
 _LIMITS: dict[str, Limit] = {"LimitsExceeded": "max_turns", "TimeExceeded": "time", "RepeatedFormatError": "no_answer"}
-_MODEL_CLASSES = ("litellm", "litellm_textbased")
+_MODEL_CLASSES = {"litellm": "mini.yaml", "litellm_textbased": "mini_textbased.yaml"}
+"""Each with the config of mini-swe-agent's own whose prompts suit it."""
 _UNAME = {"system": "-s", "release": "-r", "version": "-v", "machine": "-m"}
 
 
 class MiniSettings(Settings):
-    config_file: Path = builtin_config_dir / "mini.yaml"
-    """A mini-swe-agent config."""
+    config_file: Path | None = None
+    """A mini-swe-agent config. By default one of its own, with commands in text if the model has no tool calls."""
     agent: dict[str, Any] = Field(default_factory=dict)
     """Laid over the config's `agent` section."""
     model: dict[str, Any] = Field(default_factory=dict)
@@ -64,9 +65,13 @@ class MiniSweAgent(HostAgent[MiniSettings]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        overrides = self.settings.model_dump(exclude={"config_file"})
-        self._config: dict[str, Any] = recursive_merge(read_config_file(self.settings.config_file), overrides)
-        self._model_class = self._config["model"].pop("model_class", "litellm")
+        settings, parser = self.settings, self.connection.session.model.parser
+        suits_the_model = "litellm_textbased" if parser and not parser.can_call_tools else "litellm"
+        chosen = settings.model.get("model_class", "litellm" if settings.config_file else suits_the_model)
+        file = settings.config_file or builtin_config_dir / _MODEL_CLASSES.get(chosen, "mini.yaml")
+        overrides = settings.model_dump(exclude={"config_file"})
+        self._config: dict[str, Any] = recursive_merge(read_config_file(file), overrides)
+        self._model_class = self._config["model"].pop("model_class", chosen)
 
     @staticmethod
     @override
