@@ -52,12 +52,11 @@ class Engine:
         self._samples = spec.builtin_sampler
         policy = self._load(spec)
         self.learner = Learner(policy, spec.trainer, self._notify)
-        if self._ranks.rank == 0:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(spec.model.name, revision=spec.model.revision)
         if self._samples and self._ranks.rank:
             policy.lend_weights(trained_only=False)
         elif self._samples:
-            decode = partial(self._tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
+            tokenizer: Any = AutoTokenizer.from_pretrained(spec.model.name, revision=spec.model.revision)
+            decode = partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
             sizes = (cache_tokens(spec, policy), cache_states(spec, policy)) if policy.uses_tree else (0, 0)
             self.sampler = BuiltinSampler(policy, decode, *sizes)
 
@@ -84,8 +83,6 @@ class Engine:
 
     def export(self, folder: Path) -> None:
         saving.export(self.learner.policy, folder)
-        if self._ranks.rank == 0:
-            self._tokenizer.save_pretrained(folder)
 
     def _load(self, spec: WorkerSpec) -> Policy:
         pulse.watch_downloads(Path(HF_HUB_CACHE, f"models--{spec.model.name.replace('/', '--')}", "blobs"))

@@ -5,22 +5,19 @@ saved has the other weights put back, under the published config, so that whatev
 """
 
 import json
-import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers.utils.hub import cached_file
 
 from seatrial.trainer.config import ModelConfig
 from seatrial.trainer.policy import Policy
+from seatrial.trainer.published import published_config, published_file, write_config, write_processor, write_tokenizer
 
 _CPU = torch.device("cpu")
-_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
 def export(policy: Policy, folder: Path) -> None:
@@ -33,9 +30,8 @@ def export(policy: Policy, folder: Path) -> None:
         model.save_pretrained(folder / "adapter", save_embedding_layers=False)
         model = model.merge_and_unload()
     if _save(model, policy.source, folder):
-        for name in _PROCESSOR_FILES:
-            with suppress(FileNotFoundError):
-                shutil.copyfile(_published_file(policy.source, name), folder / name)
+        write_processor(policy.source, folder)
+    write_tokenizer(policy.source, folder)
 
 
 def save_weights(policy: Policy, folder: Path) -> None:
@@ -58,10 +54,12 @@ def save_weights(policy: Policy, folder: Path) -> None:
 def _save(model: Any, source: ModelConfig, folder: Path) -> bool:
     """Whether the model was put back into a larger one."""
     model.save_pretrained(folder, max_shard_size="5GB")
+    dtype = str(model.dtype).removeprefix("torch.")
     if not _is_part(model, source):
+        if "quantization_config" not in published_config(source):  # Else it no longer describes these weights.
+            write_config(source, folder, dtype)
         return False
-    config_file = _published_file(source, "config.json")
-    published, saved = _weight_files(config_file.parent), _weight_files(folder)
+    published, saved = _weight_files(published_file(source, "config.json").parent), _weight_files(folder)
     if not saved.keys() <= published.keys():
         return False  # It is complete as it is: a language model of its own.
     if (single := folder / "model.safetensors").exists():  # Loaders would prefer it to the index.
@@ -76,25 +74,13 @@ def _save(model: Any, source: ModelConfig, folder: Path) -> bool:
     size = sum((folder / name).stat().st_size for name in set(files.values()))
     index = {"metadata": {"total_size": size}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    config = json.loads(config_file.read_bytes())
-    for section in (config, config["text_config"]):
-        section.pop("torch_dtype", None)
-        section["dtype"] = str(model.dtype).removeprefix("torch.")
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    write_config(source, folder, dtype)
     return True
 
 
 def _is_part(model: Any, source: ModelConfig) -> bool:
-    config = json.loads(_published_file(source, "config.json").read_bytes())
+    config = published_config(source)
     return "text_config" in config and config.get("model_type") != model.config.model_type
-
-
-def _published_file(source: ModelConfig, name: str) -> Path:
-    for local in (True, False):
-        with suppress(OSError):
-            if found := cached_file(source.name, name, revision=source.revision, local_files_only=local):
-                return Path(found)
-    raise FileNotFoundError(f"{source.name} has no {name}")
 
 
 def _weight_files(folder: Path) -> dict[str, Path]:

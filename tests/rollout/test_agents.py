@@ -341,7 +341,7 @@ async def test_an_installed_agent_trains_under_the_opt_in_and_reaches_one_port(t
         ({"name": "absent:Agent"}, "cannot be imported"),
         ({"name": "json:JSONDecoder"}, "must be a subclass"),
         ({"name": "openhands"}, "chat template of tiny has no tool calls"),
-        ({"name": "mini-swe-agent"}, "chat template of tiny has no tool calls"),
+        ({"name": "mini-swe-agent", "kwargs": {"model": {"model_class": "litellm"}}}, "has no tool calls"),
         ({"name": "openhands", "kwargs": {"tools": ["termnal"]}}, "Did you mean terminal"),
         ({"name": "openhands", "kwargs": {"condenser": {"max_sise": 9}}}, "Did you mean max_size"),
         ({"name": "mini-swe-agent", "kwargs": {"agent": {"step_limt": 9}}}, "Did you mean step_limit"),
@@ -371,8 +371,6 @@ async def test_mini_swe_agent_takes_commands_in_text_from_a_model_with_no_tool_c
     assert check_agent(make_config(tmp_path, agent=agent), model).startswith("mini-swe-agent")
     (episode,) = await roll_out(tmp_path / "run", write_task(tmp_path / "task"), model, agent=agent)
     assert (episode.outcome.ending, episode.outcome.reward, len(episode.turns)) == ("finished", 1, 2)
-    with pytest.raises(SetupError, match="calls tools"):
-        check_agent(make_config(tmp_path, agent=agent | {"kwargs": {"model": {"model_class": "litellm"}}}), model)
 
 
 def free_port():

@@ -80,6 +80,8 @@ def save_model(folder, architecture="llama", tokenizer=None, **changes):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    file = Path(folder, "tokenizer_config.json")  # By the name that a vLLM on an older transformers knows too.
+    file.write_text(file.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
     return str(folder)
 
 

@@ -1,6 +1,7 @@
-"""Qwen3.5 is published inside a vision model. It loads from that layout, and is saved in it."""
+"""A model is saved as it was published. For Qwen3.5, that is inside a vision model."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from transformers import AutoModelForImageTextToText
 from seatrial.trainer.config import ModelConfig, TrainerConfig
 from seatrial.trainer.engine import Engine
 from seatrial.trainer.protocols import Example, SampleRequest
+from seatrial.trainer.saving import export
 from seatrial.trainer.wire import WorkerSpec, log_notice
-from tests.support.models import save_published_qwen3_5
-from tests.support.training import batch, plain_logprobs, plain_model
+from tests.support.models import save_model, save_published_qwen3_5
+from tests.support.training import batch, learner, plain_logprobs, plain_model, weights_of
 
 
 def tensors(folder):
@@ -49,3 +51,15 @@ def test_it_loads_samples_trains_and_saves(tmp_path, rank):
         assert adapted and adapted <= published.keys()
     else:
         assert weights.keys() == published.keys()
+
+
+def test_a_model_of_an_older_transformers_keeps_the_files_that_its_loaders_read(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    config = json.loads(Path(save_model(old), "config.json").read_text())
+    del config["rope_parameters"], config["dtype"]
+    (old / "config.json").write_text(json.dumps(config := config | {"rope_theta": 1e5, "torch_dtype": "bfloat16"}))
+    export(learner(str(old)).policy, new)
+    assert json.loads((new / "config.json").read_text()) == config | dict.fromkeys(("dtype", "torch_dtype"), "float32")
+    for name in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
+        assert (new / name).read_bytes() == (old / name).read_bytes()
+    assert torch.equal(weights_of(plain_model(new)), weights_of(plain_model(old)))

@@ -11,8 +11,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from seatrial.durable import read_json, write_json
 from seatrial.errors import SeatrialError, SetupError, TransientError
 from seatrial.leases import Leases
@@ -30,6 +28,7 @@ from seatrial.trainer.cortex.service import in_thread, make_client
 from seatrial.trainer.cortex.session import Refusal, Session
 from seatrial.trainer.faults import refuse_mismatch
 from seatrial.trainer.protocols import Batch, Metrics, Readiness, Sampler, count_sampled
+from seatrial.trainer.published import write_tokenizer
 from seatrial.trainer.vocabulary import Vocabulary, read_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -163,7 +162,7 @@ class CortexBackend:
         if self._spec.trainer.lora.rank:  # Cortex names the base by a path on its own disks.
             adapter = read_json(folder / config_name) | {"base_model_name_or_path": model.name}
             write_json(folder / config_name, adapter, indent=2)
-        await in_thread(lambda: AutoTokenizer.from_pretrained(model.name).save_pretrained(folder))
+        await in_thread(write_tokenizer, model, folder)
 
     async def close(self) -> None:
         try:
