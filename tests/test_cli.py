@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,7 +6,9 @@ from importlib.metadata import version
 
 import pytest
 
+from seatrial.config import load_config
 from seatrial.quiet import SWITCHES
+from seatrial.runs.store import RunStore
 from tests.support.runs import seatrial
 
 
@@ -27,6 +30,14 @@ def test_init_writes_a_config_that_asks_only_for_tasks(tmp_path):
     result = seatrial("run", "seatrial.yaml", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (2, "Error: data.train: ./tasks does not exist.\n")
     assert [path.name for path in tmp_path.iterdir()] == ["seatrial.yaml"]
+
+
+def test_a_run_is_found_by_its_config_and_named_from_above(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.yaml").write_text("{model: {name: org/model}, data: {train: builtin:python-errors/train}}")
+    (store := RunStore(load_config("job.yaml"))).close("stopped")
+    assert json.loads(seatrial("status", "job.yaml", "--json", cwd=tmp_path).stdout)["dir"] == str(store.path)
+    assert f"Did you mean ./runs/{store.path.name}," in seatrial("status", "runs", cwd=tmp_path).stderr
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ FromEnv = Annotated[
     bool, typer.Option("--from-env", help="Take all of the Arctic recipe's variables. Needs no CONFIG.")
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that outrank it.")]
-RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run folder.")]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run folder, or the config of a run.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Go on in the background, and outlive the terminal.")]
 Cron = Annotated[str | None, typer.Option(help="When to train, such as '0 2 * * *'. Without it, only on request.")]
 Timezone = Annotated[str | None, typer.Option(help="Of --cron, such as Europe/Oslo. By default UTC.")]
@@ -156,7 +156,7 @@ def status(run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help
     from seatrial.cli.tables import print_status
     from seatrial.runs.status import run_status
 
-    found = run_status(run_dir)
+    found = run_status(_folder(run_dir))
     print(json.dumps(found, indent=1)) if as_json else print_status(found)
 
 
@@ -166,7 +166,7 @@ def report(run_dir: RunDir) -> None:
     from seatrial.runs.reading import find_run
     from seatrial.runs.report import diagnose, write_report
 
-    folder = find_run(run_dir)
+    folder = find_run(_folder(run_dir))
     write_report(folder.path)
     print(printable("\n".join([*diagnose(folder), shown(folder.graph), shown(folder.report)])))
 
@@ -176,7 +176,7 @@ def sync(run_dir: RunDir, overrides: Overrides = None) -> None:
     """Write what the warehouse's tables lack of a run. Overrides can name other `warehouse` settings."""
     from seatrial.cli import control
 
-    control.sync(run_dir, overrides or [])
+    control.sync(_folder(run_dir), overrides or [])
 
 
 @app.command()
@@ -184,7 +184,7 @@ def stop(run_dir: RunDir) -> None:
     """Stop a run, and wait until it has released everything. It can be resumed."""
     from seatrial.cli import control
 
-    control.stop(run_dir.expanduser().absolute())
+    control.stop(_folder(run_dir))
 
 
 @app.command()
@@ -195,7 +195,7 @@ def cleanup(
     """Release the sandboxes and GPU jobs that dead runs have left. Live runs are left alone."""
     from seatrial.cli import control
 
-    control.cleanup(run_dir and run_dir.expanduser().absolute(), dry_run=dry_run)
+    control.cleanup(run_dir and _folder(run_dir), dry_run=dry_run)
 
 
 @app.command()
@@ -235,6 +235,13 @@ def skill(
     """Install the skill by which a coding agent drives Seatrial."""
     target = shutil.copytree(SKILL, folder.expanduser() / SKILL.name, dirs_exist_ok=True, copy_function=shutil.copyfile)
     print(f"Wrote {target / 'SKILL.md'}")
+
+
+def _folder(given: Path) -> Path:
+    """A run's folder has a hash in its name unless the user chose one, so its config stands for it too."""
+    path = given.expanduser().absolute()
+    is_config = path.is_file() and path.suffix.lower() in (".yaml", ".yml", ".toml", ".json")
+    return _loaded(str(path), None, from_env=False)[0].run_dir if is_config else path
 
 
 def _checked(config: Path, overrides: list[str] | None) -> Path:

@@ -53,7 +53,8 @@ class RunFolder:
             header: dict[str, Any] = read_json(self.path / "run.json")
             version = int(header["format"])
         except (OSError, ValueError, KeyError, TypeError):
-            raise SetupError(f"{shown(self.path)} is not a run folder: it has no readable run.json.") from None
+            problem = f"{shown(self.path)} is not a run folder: it has no readable run.json."
+            raise SetupError(problem + self._runs_below()) from None
         if version > FORMAT:
             raise SetupError(
                 f"{shown(self.path)} has format {version}; this Seatrial reads up to {FORMAT}. Upgrade it."
@@ -158,6 +159,11 @@ class RunFolder:
     def checkpoints(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
         return sorted(int(path.name.removeprefix("step-")) for path in (self.path / "checkpoints").glob("step-*"))
+
+    def _runs_below(self) -> str:
+        headers = [*self.path.glob("*/run.json"), *self.path.glob("runs/*/run.json")]
+        newest = max(headers, key=lambda header: header.stat().st_mtime, default=None)
+        return f" Did you mean {shown(newest.parent)}, the latest run in it?" if newest else ""
 
     def _read(self, name: str) -> Any:
         return read_json(self.path / name) if (self.path / name).exists() else None
