@@ -6,6 +6,8 @@ import logging
 import os
 import pkgutil
 import signal
+import tempfile
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -106,6 +108,8 @@ async def serve(plan: Plan, announce: Callable[[], None]) -> None:
         | {SERVED_BY: json.dumps(this_process())}
     )
     runner = Runner(name=plan.name, query_seconds=5, pause_on_shutdown=True)
+    # Its own choice lies in a folder that the machine's first user of Prefect has made, and others cannot write.
+    runner._tmp_dir = Path(tempfile.gettempdir(), f"seatrial-serve-{uuid.uuid4().hex}")
     for deployment in plan.deployments():
         await runner.aadd_deployment(deployment)
     await _create_automations()

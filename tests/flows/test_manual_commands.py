@@ -15,6 +15,7 @@ from seatrial.runs.status import run_status
 from tests.standins.cortex import CortexStandIn
 from tests.support.manual import PAGES, SKILL, runnable
 from tests.support.models import byte_tokenizer, published_template, save_model
+from tests.support.processes import eventually
 from tests.support.repos import smith_row, write_repo
 from tests.support.runs import ROOT
 from tests.support.shell import Shell
@@ -51,12 +52,13 @@ def write_rows(folder):
 def test_the_readme_with_tasks_of_ones_own(tmp_path, light_job, shared_server):
     for name in (".venv", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
-    shell, said = Shell(tmp_path, shared_server, SIMULATED), []
+    (tmp_path / "runner_storage").touch()  # As another user of Prefect leaves it: there, and of no use to us.
+    shell, said = Shell(tmp_path, shared_server | {"TMPDIR": str(tmp_path)}, SIMULATED), []
     settings = [f"model.name={light_job.parent / 'model'}", "run.dir=run", *TINY]
     for line in (line for line in lines_of("README") if not line.startswith("make ")):
         if line.startswith("seatrial serve"):
             with shell.serving(line, *settings, until="UI: "):
-                pass
+                assert eventually(lambda: list(tmp_path.glob("seatrial-serve-*")))
         else:
             said += shell.run(line, *settings * ("seatrial.yaml" in line)).splitlines()[-1:]
     assert said[1:] == ["Check done!", "Preview done!", "Training done!"]
