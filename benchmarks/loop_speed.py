@@ -136,10 +136,6 @@ def measure(parts: tuple[str, ...] = PARTS, steps: int = 20) -> dict[str, Any]:
     return {**found, "ratios": {part: round(found[part].pop("ratio"), 3) for part in parts}}
 
 
-def ratios() -> dict[str, float]:
-    return measure(("overlap", "driver_10x"))["ratios"]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")

@@ -157,14 +157,17 @@ def run(arguments: argparse.Namespace) -> dict:
             shape = make(shapes.sliced(arguments.model, layers, Path(folder)))
             results[shape.name] = {"layers": layers or "all", **measure(shape, keys, arguments)}
     ratios = {key: RATIOS[key][2](result["ratios"][key] for result in results.values()) for key in keys}
-    if on_cpu and set(wanted) & set(LOOP_RATIOS):
+    loop = {}
+    if parts := tuple(key for key in LOOP_RATIOS if key in wanted and on_cpu):
         import loop_speed  # Needs all of Seatrial's dependencies.
 
-        ratios |= {key: value for key, value in loop_speed.ratios().items() if key in wanted}
+        loop = loop_speed.measure(parts)
+        ratios |= loop.pop("ratios")
     return {
         "device": arguments.device,
         "model": arguments.model,
         "shapes": results,
+        "loop": loop,
         "skipped": skipped,
         "ratios": ratios,
     }
