@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -33,19 +34,23 @@ QUIET = ["trainer.eval_max_tasks=0", "rollout.concurrency=64", "rollout.group_si
 
 
 def overlap(work: Path, steps: int) -> dict[str, Any]:
-    """One straggler can decide a run, so the times of several are added. They mostly sleep, and run side by side."""
+    """One straggler can decide a run, so the times of three are added."""
     settings = [*QUIET, IDLE, "sandbox.command_timeout_seconds=999", "rollout.tasks_per_step=8"]
     settings += [f"trainer.max_training_steps={steps}"]
     found: dict[str, Any] = {}
-    drivers = {}
-    for seed, staleness in product(SEEDS, (0, 2)):
+
+    def run(seed: str, staleness: int) -> list[dict[str, float]]:
         own = [f"sandbox.kwargs={{median_seconds: 2, seed: '{seed}'}}", f"trainer.max_staleness={staleness}"]
-        drivers[seed, staleness] = _start(work, f"overlap-{seed}-{staleness}", UPDATE_SECONDS, settings + own)
-        time.sleep(8)  # So that their imports do not compete.
+        return _marks(work, f"overlap-{seed}-{staleness}", UPDATE_SECONDS, settings + own)
+
+    # The runs mostly sleep. Those with overlap are the busiest, so they take turns beside the others.
+    with ThreadPoolExecutor(len(SEEDS)) as together, ThreadPoolExecutor(1) as in_turn:
+        pools = {0: together, 2: in_turn}
+        marks = {(seed, limit): pools[limit].submit(run, seed, limit) for seed, limit in product(SEEDS, pools)}
     for staleness in (0, 2):
         runs = [RunFolder(work / f"overlap-{seed}-{staleness}") for seed in SEEDS]
         found[f"staleness_{staleness}"] = {
-            "seconds": [_span(_result(drivers[seed, staleness]), "seconds", 0) for seed in SEEDS],
+            "seconds": [_span(marks[seed, staleness].result(), "seconds", 0) for seed in SEEDS],
             "ideal_seconds": [round(_ideal_seconds(seed, steps, staleness), 2) for seed in SEEDS],
             "trainer_idle": round(fmean(step["trainer_idle"] for run in runs for step in run.steps()), 3),
         }
@@ -74,13 +79,13 @@ def driver_10x(work: Path) -> dict[str, Any]:
     cpu = {}
     for rollouts, steps in ((64, 4), (640, 2)):
         settings = [*QUIET, f"rollout.tasks_per_step={rollouts // 8}", f"trainer.max_training_steps={steps}"]
-        cpu[rollouts] = _span(_result(_start(work, f"rollouts-{rollouts}", 0, settings)), "cpu", 1) / (steps - 1)
+        cpu[rollouts] = _span(_marks(work, f"rollouts-{rollouts}", 0, settings), "cpu", 1) / (steps - 1)
     return {"cpu_seconds_per_step": cpu, "ratio": cpu[640] / cpu[64]}
 
 
 def memory(work: Path) -> dict[str, Any]:
     settings = [*QUIET, IDLE, "rollout.tasks_per_step=1", "trainer.max_training_steps=200"]
-    marks = _result(_start(work, "memory", 0, [*settings, "trainer.max_staleness=1"]))
+    marks = _marks(work, "memory", 0, [*settings, "trainer.max_staleness=1"])
     megabytes = {step: round(marks[step]["bytes"] / 1e6, 1) for step in (20, 50, 100, 150, 200)}
     return {"megabytes_at_step": megabytes, "ratio": megabytes[200] / megabytes[20]}
 
@@ -89,16 +94,9 @@ def _span(marks: list[dict[str, float]], what: str, first: int) -> float:
     return round(marks[-1][what] - marks[first][what], 2)
 
 
-def _start(work: Path, name: str, update_seconds: float, settings: list[str]) -> subprocess.Popen[str]:
+def _marks(work: Path, name: str, update_seconds: float, settings: list[str]) -> list[dict[str, float]]:
     command = [sys.executable, __file__, "--drive", str(work / "job.json"), str(update_seconds)]
-    return subprocess.Popen([*command, f"run.dir={work / name}", *settings], stdout=subprocess.PIPE, text=True)
-
-
-def _result(driver: subprocess.Popen[str]) -> list[dict[str, float]]:
-    output = driver.communicate()[0]
-    if driver.returncode:
-        sys.exit("A run failed.")
-    return json.loads(output)
+    return json.loads(subprocess.check_output([*command, f"run.dir={work / name}", *settings]))
 
 
 def _drive(job: str, update_seconds: str, *settings: str) -> None:
