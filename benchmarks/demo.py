@@ -6,6 +6,7 @@ python benchmarks/demo.py [--json] [KEY=VALUE ...] [--seeds 1 2 3]
 import argparse
 import json
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,7 @@ import psutil
 
 from seatrial.data.localization.grade import score
 from seatrial.runs.folder import RunFolder
+from seatrial.runs.reading import total
 
 
 def run_demo(folder: Path, seed: int, overrides: list[str]) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def run_demo(folder: Path, seed: int, overrides: list[str]) -> dict[str, Any]:
             time.sleep(0.5)
     if driver.returncode:
         sys.exit(f"The demo failed with seed {seed}.")
-    before, *_, after = RunFolder(folder).evals()
+    (before, *_, after), steps = RunFolder(folder).evals(), RunFolder(folder).steps()
     return {
         "seed": seed,
         "tasks": after["tasks"],
@@ -41,7 +43,9 @@ def run_demo(folder: Path, seed: int, overrides: list[str]) -> dict[str, Any]:
         "standard_error": after["standard_error"],
         "seconds": round(time.monotonic() - began),
         "peak_gb": round(peak / 1e9, 2),
-        "step_rewards": [step["mean_reward"] for step in RunFolder(folder).steps()],
+        "step_rewards": [step["mean_reward"] for step in steps],
+        "mean_staleness": statistics.fmean(step["mean_staleness"] for step in steps),
+        "tokens_in_rows_over_computed": total(steps, "tokens_in_rows") / total(steps, "tokens_computed"),
     }
 
 
@@ -62,6 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--graph", type=Path, metavar="FILE", help="keep the first seed's reward graph here")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     runs = []
@@ -69,6 +74,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             runs.append(run_demo(Path(folder), seed, arguments.overrides))
             tasks = RunFolder(Path(folder)).tasks()
+            if arguments.graph and len(runs) == 1:
+                shutil.copyfile(RunFolder(Path(folder)).graph, arguments.graph)
     assert tasks is not None
     script = statistics.fmean(script_score(Path(task.path)) for task in tasks.eval)
     trained = statistics.fmean(run["after"] for run in runs)
