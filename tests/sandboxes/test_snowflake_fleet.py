@@ -170,6 +170,7 @@ async def test_another_process_releases_a_runs_sandboxes_and_no_others(account, 
     assert (account.live, account.counts["logins"], list(leases.folder.iterdir())) == (spared, logins + 1, [])
     starting.cancel()
     await asyncio.gather(starting, return_exceptions=True)
+    leases.open(lease)  # This process is no dead driver, and has yet to log out.
 
 
 async def test_a_list_with_more_pages_confirms_nothing(account, start, leases):
