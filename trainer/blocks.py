@@ -22,6 +22,8 @@ type Indices = NDArray[np.int64]
 _MIN_SHARED = 64
 """A shorter common prefix is not worth a kernel call of its own."""
 _TILE_KEYS = 8192
+_FEW_RANGES = 6
+"""Up to this many ranges of keys get their gradients one by one. On a CPU, `index_add_` sorts its indices first."""
 _KEPT_MASK = 1 << 17
 """Larger masks are made anew for each layer."""
 
@@ -78,18 +80,24 @@ class _Keys:
     """Some rows of the keys or the values. A contiguous range is read in place."""
 
     def __init__(self, indices: Indices, device: torch.device) -> None:
-        self._range = slice(int(indices[0]), int(indices[0]) + len(indices))
-        self._index_K = None if (np.diff(indices) == 1).all() else torch.from_numpy(indices).to(device)
+        bounds = [0, *(np.flatnonzero(np.diff(indices) != 1)[:_FEW_RANGES] + 1).tolist(), len(indices)]
+        self._index_K = None if len(bounds) == 2 else torch.from_numpy(indices).to(device)
+        self._ranges = [
+            (slice(int(indices[start]), int(indices[start]) + stop - start), slice(start, stop))
+            for start, stop in pairwise(bounds)
+        ]
+        """Where each range lies among all rows, and among these."""
 
     def of(self, all_TGD: Tensor) -> Tensor:
-        return all_TGD[self._range] if self._index_K is None else all_TGD.index_select(0, self._index_K)
+        return all_TGD[self._ranges[0][0]] if self._index_K is None else all_TGD.index_select(0, self._index_K)
 
     def add(self, grads: Context, key_KGD: Tensor, value_KGD: Tensor) -> None:
         for total_TGD, part_KGD in ((grads.key_TGD, key_KGD), (grads.value_TGD, value_KGD)):
-            if self._index_K is None:
-                total_TGD[self._range] += part_KGD
-            else:
+            if self._index_K is not None and len(self._ranges) > _FEW_RANGES:
                 total_TGD.index_add_(0, self._index_K, part_KGD.to(total_TGD.dtype))
+            else:
+                for there, here in self._ranges:
+                    total_TGD[there].add_(part_KGD[here])
 
 
 class VarlenBlock:
@@ -179,17 +187,18 @@ class _MaskedTile(_Tile):
             torch.from_numpy(each).to(device) for each in (on_path_RK, run_Q, position_K, position_Q[:, None])
         )
         self._window = window
-        self._hidden_QK: Tensor | None = None
+        self._bias_11SK: Tensor | None = None
 
     def bias(self, heads: int, dtype: torch.dtype) -> Tensor:
-        hidden_QK = self._hidden_QK
-        if hidden_QK is None:
-            hidden_QK = ~self._on_path_RK[self._run_Q] | (self._position_K > self._position_Q1)
-            if self._window is not None:
-                hidden_QK |= self._position_K <= self._position_Q1 - self._window
-            self._hidden_QK = hidden_QK if hidden_QK.numel() <= _KEPT_MASK else None
+        if self._bias_11SK is not None:
+            return self._bias_11SK
+        hidden_QK = ~self._on_path_RK[self._run_Q] | (self._position_K > self._position_Q1)
+        if self._window is not None:
+            hidden_QK |= self._position_K <= self._position_Q1 - self._window
         bias_QK = torch.zeros_like(hidden_QK, dtype=dtype).masked_fill_(hidden_QK, -math.inf)
-        return bias_QK.repeat_interleave(heads, 0)[None, None]
+        bias_11SK = bias_QK.repeat_interleave(heads, 0)[None, None]
+        self._bias_11SK = bias_11SK if hidden_QK.numel() <= _KEPT_MASK else None
+        return bias_11SK
 
 
 class TiledBlock:
