@@ -154,7 +154,7 @@ SMALLER = {
     "gold": [],
     "long_context": [],
     "loop_speed": ["--only", "overlap", "--steps", 1],
-    "snowflake_soak": ["--steps", 1],
+    "snowflake_soak": ["--steps", 3],
     "speed": ["--layers", 1, "--only", "update_over_limit"],
 }
 

@@ -63,6 +63,13 @@ def test_a_tree_of_many_attention_blocks_trains_as_plain_rows(model_folder, arch
     assert metrics["tokens_computed"] <= 1000 + 8 * 149
 
 
+def test_a_path_past_many_forks_trains_as_plain_rows(model_folder):
+    """Each side branch sorts before the trunk, so the trunk's keys lie in one more piece after each."""
+    trunk = random.Random(0).choices(range(1, 200), k=120)
+    examples = [Example((turn(trunk[:fork], [0, *range(150)]),), fork / 60 - 1.1) for fork in range(12, 121, 12)]
+    assert_as_plain_rows(model_folder(), examples)
+
+
 def test_only_the_architectures_proven_here_use_the_tree(model_folder):
     using = {ARCHITECTURES[name][0] for name in ARCHITECTURES if learner(model_folder(name)).policy.uses_tree}
     assert using == PROVEN_MODEL_TYPES
