@@ -1,6 +1,6 @@
 """Runs the demo for several seeds, and scores a three-line script on the same held-out tasks.
 
-python benchmarks/demo.py [--json] [KEY=VALUE ...] [--seeds 0 1 2]
+python benchmarks/demo.py [--json] [KEY=VALUE ...] [--seeds 4 5 6]
 """
 
 import argparse
@@ -65,7 +65,7 @@ def script_score(task: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6])
     parser.add_argument("--graph", type=Path, metavar="FILE", help="keep the first seed's reward graph here")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
