@@ -7,7 +7,8 @@ import jsonschema
 import pytest
 import typer
 
-from seatrial.cli.commands import DEMO_CONFIG, app
+from seatrial.cli.app import app
+from seatrial.cli.commands.training import DEMO_CONFIG
 from seatrial.config import Config
 from seatrial.config.files import parse_yaml, read_config_file
 from seatrial.config.keys import all_keys, is_section

@@ -6,7 +6,7 @@ from importlib.metadata import version
 import pytest
 import typer
 
-from seatrial.cli.commands import app
+from seatrial.cli.app import app
 from seatrial.config import load_config
 from seatrial.runs.store import RunStore
 from tests.support.runs import seatrial

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.cli.commands import DEMO_CONFIG
+from seatrial.cli.commands.training import DEMO_CONFIG
 from seatrial.config import load_config
 from seatrial.data.python_errors import raise_sites
 from seatrial.data.split import export_split

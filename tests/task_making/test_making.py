@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from seatrial.base.errors import SetupError
 from seatrial.base.files import folder_digest
-from seatrial.cli.commands import app
+from seatrial.cli.app import app
 from seatrial.fix_tasks.environments import PytestOutcome, SuiteRun
 from seatrial.fix_tasks.grader.changes import read_changes
 from seatrial.task_making.checking.baseline import refuse_broken_suite

@@ -16,6 +16,7 @@ _CONFIG_HELP = "The run's config: a YAML, TOML or JSON file."
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help=_CONFIG_HELP)]
 OptionalConfig = Annotated[str | None, typer.Argument(metavar="CONFIG", help=_CONFIG_HELP)]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder, or its config file.")]
 FromEnv = Annotated[
     bool,
     typer.Option(
@@ -69,3 +70,13 @@ def run_configured_flow(
 
 def absolute_path(path: str | Path) -> Path:
     return Path(path).expanduser().absolute()
+
+
+def run_folder(run_dir: Path) -> Path:
+    """Return the folder that RUN_DIR means. A default folder has a hash in its name, so its config may be given too."""
+    from seatrial.runs.schedules.folders import folder_of
+
+    path = absolute_path(run_dir)
+    if path.is_file() and path.suffix.lower() in (".yaml", ".yml", ".toml", ".json"):
+        return folder_of(config_arguments(str(path), []).load())
+    return path

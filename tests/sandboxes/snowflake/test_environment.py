@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from harbor.environments.base import SandboxBuildFailedError
 
-from seatrial.cli.commands import DEMO_CONFIG
+from seatrial.cli.commands.training import DEMO_CONFIG
 from seatrial.config import load_config
 from seatrial.data.sources import export_tables
 from seatrial.data.split import export_split

@@ -12,6 +12,8 @@ import typer
 from seatrial.base.errors import SeatrialError
 from seatrial.cli.arguments import absolute_path
 
+commands = typer.Typer()
+
 
 class BugSource(StrEnum):
     """Where the bugs come from."""
@@ -20,6 +22,7 @@ class BugSource(StrEnum):
     HISTORY = "history"
 
 
+@commands.command()
 def make_tasks(
     repo: Annotated[Path, typer.Argument(metavar="REPO", help="A folder with a Python package and its pytest suite.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write the tasks into.")],

@@ -7,7 +7,10 @@ import typer
 
 from seatrial.cli.arguments import absolute_path
 
+commands = typer.Typer()
 
+
+@commands.command()
 def export(
     rows: Annotated[Path, typer.Argument(metavar="ROWS", help="A file of rows in Parquet, JSON Lines, JSON or CSV.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write the tasks into.")],

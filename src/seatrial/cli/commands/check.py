@@ -11,7 +11,10 @@ import typer
 
 from seatrial.cli.arguments import FromEnv, OptionalConfig, Overrides, run_configured_flow
 
+commands = typer.Typer()
 
+
+@commands.command()
 def check(
     config: OptionalConfig = None,
     overrides: Overrides = None,
