@@ -11,7 +11,7 @@ from seatrial.runs.schedules.folders import folder_of
 from seatrial.tasks.checks import check_setup, try_first_task
 from seatrial.tasks.prepare import export, provision
 from seatrial.tasks.step import evaluate
-from seatrial.training.evaluation import find_checkpoint
+from seatrial.training.finding_checkpoints import find_checkpoint
 
 
 @run_flow("seatrial-eval")
