@@ -1,0 +1,1 @@
+"""Tells whether one model scores better than another. `paired` holds the statistics, which read no file."""
