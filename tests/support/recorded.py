@@ -42,7 +42,9 @@ def played(reward, turns=None, *, task="task", masked=False, cause="sandbox", de
 
 class Recorded(RunStore):
     def __init__(self, folder, *, model="tiny", **sections):
-        config = Config(model={"name": model}, data={"train": "tasks"}, run={"dir": folder}, **sections)
+        config = Config(
+            model={"name": model}, data={"train": "builtin:python-errors/train"}, run={"dir": folder}, **sections
+        )
         super().__init__(config)
         self.estimator = config.trainer.loss.advantage_estimator()
         (self.path / "tokenizer.json").write_text(BYTES.to_str())

@@ -51,6 +51,7 @@ _CHANGEABLE_ON_RESUME = (
     "trainer.vllm.*",
     "warehouse.*",
 )
+_SHAPE_WEIGHTS = ("model.name", "model.revision", "trainer.backend", "trainer.freeze", "trainer.lora.")
 
 
 @cache
@@ -75,6 +76,11 @@ def is_section(key: str) -> bool:
 def may_change_on_resume(key: str) -> bool:
     """Whether a resumed run may be given a new value for this key."""
     return any(fnmatchcase(key, pattern) for pattern in _CHANGEABLE_ON_RESUME)
+
+
+def shapes_weights(key: str) -> bool:
+    """Whether a checkpoint fits only runs that have the same value for this key."""
+    return key.startswith(_SHAPE_WEIGHTS)
 
 
 def _defining_settings(config: Config) -> dict[str, Any]:

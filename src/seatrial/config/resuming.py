@@ -71,6 +71,10 @@ class StoredSettings:
         except (OSError, ValueError, TypeError):
             return None
 
+    def as_of_now(self) -> dict[str, Any]:
+        """Return the settings by dotted key, with the new location of each path that moved with the run folder."""
+        return {key: self._relocated(value) for key, value in self._values.items()}
+
     def conflicts(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """Return the old and the new value of each setting that the user gave and that would change past steps."""
         given = given_keys(config)
