@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from seatrial.base.errors import SeatrialError, SetupError, remember_secret
+from seatrial.base.resuming import how_to_resume
 from seatrial.base.telemetry import bypass_proxy_for_loopback
 from seatrial.flows.support.embedded_server import await_server, embedded_server, server_log
 from seatrial.flows.support.server_password import find_password_file, new_password
@@ -126,7 +127,7 @@ def explain_lost_server(error: Any) -> SeatrialError | None:
 
     with suppress(RuntimeError):  # It has no request.
         if str(error.request.url).startswith(str(get_current_settings().api.url)):
-            return SeatrialError("Prefect's server has been away for minutes. The same command resumes the run.")
+            return SeatrialError(f"Prefect's server has been away for minutes. {how_to_resume()}")
     return None
 
 

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from seatrial.base.errors import DiskFullError
+from seatrial.base.resuming import how_to_resume
 
 
 def cache_dir() -> Path:
@@ -65,8 +66,8 @@ def diagnose_full_disk(*places: Path, error: BaseException | None = None) -> Dis
 def disk_full_error(where: str) -> DiskFullError:
     """Return the error which tells the user that the disk of `where` is full."""
     return DiskFullError(
-        f"The disk of {where} is full. Nothing is lost: free some space, and the same command resumes the run. "
-        "Set run.keep_trials and trainer.keep_checkpoints to make a run use less."
+        f"The disk of {where} is full. Nothing is lost: free some space. "
+        f"Set run.keep_trials and trainer.keep_checkpoints to make a run use less. {how_to_resume()}"
     )
 
 

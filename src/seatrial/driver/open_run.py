@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from seatrial.base.errors import RunStoppedError, SeatrialError, SetupError, first_line
 from seatrial.base.paths import cache_dir, diagnose_full_disk, display_path
+from seatrial.base.resuming import how_to_resume
 from seatrial.base.text import printable
 from seatrial.config import Config
 from seatrial.driver import registry
@@ -137,12 +138,12 @@ async def _record_early_end(
         error = RunStoppedError(stop_reason)
     if isinstance(error, RunStoppedError):
         await _record_end(store, outputs, "stopped")
-        message = f"Stopped by {error}. The same command resumes the run."
+        message = f"Stopped by {error}. {how_to_resume()}"
         logger.info("%s", message, extra={"fatal": True})
         return RunStoppedError(message)
     if not isinstance(error, Exception):  # A cancellation or an interrupt from the calling program.
         await _record_end(store, outputs, "stopped")
-        logger.info("Stopped. The same command resumes the run.", extra={"fatal": True})
+        logger.info("Stopped. %s", how_to_resume(), extra={"fatal": True})
         return error
     if not isinstance(error, SetupError):  # A full disk can show as any kind of fault.
         error = diagnose_full_disk(store.path, cache_dir(), error=error) or error

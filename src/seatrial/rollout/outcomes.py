@@ -54,7 +54,7 @@ _PERMANENT_CAUSES = VERIFIER_CAUSES | {"invalid_task", "no_model_call", "prompt_
 _MAX_DETAIL_CHARS = 2000
 
 ADVICE_FOR_CAUSE = {
-    "invalid_task": "Repair the task. The same command then resumes the run.",
+    "invalid_task": "Repair the task, and resume the run.",
     "mcp_server": "Check that the task's MCP server starts, and lists its tools.",
     "no_model_call": "An agent must call the `api_base` that it is given, with its `api_key`.",
     "no_reward": "The verifier must write a finite number to /logs/verifier/reward.txt or reward.json. "

@@ -14,6 +14,7 @@ from typing import Any
 from seatrial.base.errors import DiskFullError, RunStoppedError, SeatrialError, SetupError, TransientError
 from seatrial.base.files import new_folder
 from seatrial.base.paths import display_path
+from seatrial.base.resuming import how_to_resume
 from seatrial.config import Config
 from seatrial.runs.checkpoints import BackgroundCheckpoints
 from seatrial.runs.manifests import find_damage, write_manifest
@@ -156,9 +157,10 @@ class WeightManager:
         except (TransientError, SetupError, DiskFullError, RunStoppedError):
             raise
         except SeatrialError as error:
+            advice = f"Fix the cause. {alternative}".rstrip()
             raise SeatrialError(
                 f"The checkpoint {display_path(folder)} is intact, but could not be loaded: {str(error).rstrip('.')}. "
-                f"No checkpoint was removed. Fix the cause, and run the same command again. {alternative}".rstrip()
+                f"No checkpoint was removed. {advice} {how_to_resume()}"
             ) from error
 
     async def _apply(self, step: int) -> Metrics:
