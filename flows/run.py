@@ -44,7 +44,8 @@ async def train(
             steps = steps_to_go(run.store, settings.trainer.max_training_steps)
             for step in steps:
                 if step > steps.start and not fits_another_step(run.store.step(step - 1), run.stopper.seconds_left):
-                    await components.weights.checkpoint(step - 1)
+                    with run.clock.during("checkpoint"):
+                        await components.weights.checkpoint(step - 1)
                     raise RunStoppedError("run.max_hours, which has no room for another step")
                 await train_step(step)
                 await _evaluate_if_due(run, tasks)

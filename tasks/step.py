@@ -53,7 +53,8 @@ async def record(step: int, trainer_metrics: Metrics) -> None:
     times = components.clock.metrics()
     metrics = await record_step(config, run.store, components.tasks, step, trainer_metrics, times)
     # The checkpoint comes after the record, because a resumed run cannot use one past its last recorded step.
-    await components.weights.checkpoint_if_due(step)
+    with run.clock.during("checkpoint"):
+        await components.weights.checkpoint_if_due(step)
     log_step(run.store, metrics, config.trainer.max_training_steps)
     if config.run.keep_trials is not None:
         await asyncio.to_thread(prune_old_trials, run.store, step, config.run.keep_trials)

@@ -66,7 +66,8 @@ async def with_components(
     run: OpenRun, tokenizer: TokenizerSpec, tasks: TaskSplit, checkpoint: Path | None = None
 ) -> AsyncIterator[Components]:
     """Builds the objects that the stages after the export use. The cleanup stage stops them."""
-    components = await build_components(run.config, run.store, run.backend, tokenizer, tasks, checkpoint)
+    with run.clock.during("agent set-up"):
+        components = await build_components(run.config, run.store, run.backend, tokenizer, tasks, checkpoint)
     run.resources.add(components.pool.stop)
     run.resources.add(components.weights.close)
     with as_current_components(components):

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 from prefect import task
@@ -15,11 +16,28 @@ from seatrial.tasks.support.context import current_run_if_any
 logger = logging.getLogger(__name__)
 
 BACKOFF_SECONDS = [1.0, 4.0, 16.0]
+_TRANSIENT = (TransientError, ConnectionError, TimeoutError)
 
 
 async def is_transient(_task: Any, _run: Any, state: State[Any]) -> bool:
     error = await state.aresult(raise_on_failure=False)
-    return isinstance(error, TransientError | ConnectionError | TimeoutError)
+    return isinstance(error, _TRANSIENT)
+
+
+@contextmanager
+def _recording(name: str) -> Iterator[None]:
+    """Records the stage's name, its time and any transient fault in the run folder. The janitor has no folder."""
+    run = current_run_if_any()
+    if run is None:
+        yield
+        return
+    run.store.record_stage(name)
+    try:
+        with run.clock.during(name):
+            yield
+    except _TRANSIENT as error:
+        run.clock.note_stage_fault(name, error)
+        raise
 
 
 def stage[F: Callable[..., Any]](name: str, *, retries: int = len(BACKOFF_SECONDS)) -> Callable[[F], F]:
@@ -40,11 +58,9 @@ def stage[F: Callable[..., Any]](name: str, *, retries: int = len(BACKOFF_SECOND
     def decorate(body: F) -> F:
         @functools.wraps(body)
         async def recorded(*args: Any, **kwargs: Any) -> Any:
-            run = current_run_if_any()
-            if run:
-                run.store.record_stage(name)
             try:
-                return await body(*args, **kwargs)
+                with _recording(name):
+                    return await body(*args, **kwargs)
             except TransientError as error:
                 logger.warning("The %s stage met a fault that may pass: %s", name, error)
                 raise

@@ -62,7 +62,9 @@ def run_configured_flow(
 ) -> Any:
     """Run the flow of this name on the config that the arguments choose, and return its result."""
     from seatrial.cli.launch import run_flow
+    from seatrial.reporting.launches import note_command_start
 
+    note_command_start()
     arguments = config_arguments(config, overrides, from_env)
     arguments.load()  # A mistake in the config is reported at once, before Prefect's server starts.
     return run_flow(name, **asdict(arguments), **parameters)

@@ -19,6 +19,7 @@ from seatrial.driver.outputs import Outputs
 from seatrial.driver.releasing import release_all
 from seatrial.driver.stopping import Stopper
 from seatrial.driver.watchdog import with_watchdog
+from seatrial.reporting.launches import LaunchClock
 from seatrial.runs.folder import SIDE_RUNS
 from seatrial.runs.store import RunStore
 from seatrial.trainer.protocols import Backend
@@ -70,6 +71,7 @@ class OpenRun:
     outputs: Outputs
     stopper: Stopper
     resources: Resources
+    clock: LaunchClock
 
 
 @asynccontextmanager
@@ -88,21 +90,22 @@ async def opened(
     stopper = Stopper(store.stop_request, config.run.max_hours)
     outputs = Outputs(config, store)
     resources = Resources(store, stopper)
-    with logging_to(store.log), with_watchdog(store.path):
+    clock = LaunchClock(store.path, store.steps_done())
+    with logging_to(store.log), with_watchdog(store.path), clock.saving():
         try:
             async with _released_at_end(resources), stopper, listen_for_stops(stopper):
                 logger.info("Run folder: %s", display_path(store.path))
                 await asyncio.to_thread(_release_leases, store)  # A driver that was killed may have left some.
                 backend = make_backend(config, store)
                 resources.add(backend.close)
-                yield OpenRun(config, store, backend, outputs, stopper, resources)
+                yield OpenRun(config, store, backend, outputs, stopper, resources, clock)
         except BaseException as error:
-            explained = await _record_early_end(store, outputs, error, stopper.reason)
+            explained = await _record_early_end(store, outputs, clock, error, stopper.reason)
             if explained is error:
                 raise
             raise explained from None
         else:
-            await _record_end(store, outputs, "completed")
+            await _record_end(store, outputs, clock, "completed")
             logger.info(completion_message)
         finally:
             store.unlock()
@@ -131,18 +134,18 @@ def _release_leases(store: RunStore) -> None:
 
 
 async def _record_early_end(
-    store: RunStore, outputs: Outputs, error: BaseException, stop_reason: str | None
+    store: RunStore, outputs: Outputs, clock: LaunchClock, error: BaseException, stop_reason: str | None
 ) -> BaseException:
     """Records the run as stopped or failed, logs why, and returns the exception to raise."""
     if stop_reason:
         error = RunStoppedError(stop_reason)
     if isinstance(error, RunStoppedError):
-        await _record_end(store, outputs, "stopped")
+        await _record_end(store, outputs, clock, "stopped")
         message = f"Stopped by {error}. {how_to_resume()}"
         logger.info("%s", message, extra={"fatal": True})
         return RunStoppedError(message)
     if not isinstance(error, Exception):  # A cancellation or an interrupt from the calling program.
-        await _record_end(store, outputs, "stopped")
+        await _record_end(store, outputs, clock, "stopped")
         logger.info("Stopped. %s", how_to_resume(), extra={"fatal": True})
         return error
     if not isinstance(error, SetupError):  # A full disk can show as any kind of fault.
@@ -151,12 +154,15 @@ async def _record_early_end(
         store.reserve.unlink()
     logger.error("%s", error, exc_info=not isinstance(error, SeatrialError), extra={"fatal": True})
     with suppress(OSError):  # The folder then shows as interrupted, and resumes all the same.
-        await _record_end(store, outputs, "failed", printable(str(error)))
+        await _record_end(store, outputs, clock, "failed", printable(str(error)))
     return error
 
 
-async def _record_end(store: RunStore, outputs: Outputs, state: str, error: str | None = None) -> None:
+async def _record_end(
+    store: RunStore, outputs: Outputs, clock: LaunchClock, state: str, error: str | None = None
+) -> None:
     store.record_end(state, error)
+    clock.end(state, error)
     if not store.leases.still_open():
         registry.forget(store.path)
     await outputs.close(_OUTPUT_SECONDS[state])
