@@ -1,8 +1,8 @@
-from itertools import count
+from itertools import combinations, count, product
 
 import pytest
 
-from seatrial.reporting.metrics import eval_metrics, group_metrics, step_metrics
+from seatrial.reporting.metrics import eval_metrics, group_metrics, pass_at_k, pass_metrics, step_metrics, task_results
 from seatrial.runs.advantages import episode_advantages
 from seatrial.runs.episodes import Episode
 from seatrial.runs.records import Outcome, TaskRef
@@ -81,3 +81,33 @@ def test_the_standard_error_of_an_evaluation_is_over_tasks():
     metrics = eval_metrics([[episode(reward, task=task) for reward in group] for task, group in rewards.items()])
     assert (metrics["avg_score"], metrics["tasks"], metrics["errored"]) == (2, 2, 3)
     assert metrics["standard_error"] == pytest.approx(1)
+
+
+def test_pass_at_k_is_the_share_of_all_subsets_that_hold_a_pass():
+    for samples in range(1, 8):
+        for passes, k in product(range(samples + 1), range(1, samples + 1)):
+            subsets = list(combinations([True] * passes + [False] * (samples - passes), k))
+            assert pass_at_k(samples, passes, k) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.85])
+def test_pass_at_k_has_no_bias_over_all_the_ways_that_samples_can_fall(rate):
+    for k in range(1, 6):
+        expected = 0
+        for passes in map(sum, product([0, 1], repeat=5)):
+            expected += rate**passes * (1 - rate) ** (5 - passes) * pass_at_k(5, passes, k)
+        assert expected == pytest.approx(1 - (1 - rate) ** k)
+
+
+def test_only_the_full_reward_passes_and_an_errored_sample_is_no_sample():
+    rewards = {"a": [3, 2.9, 0], "b": [1, None, 0], "c": [None, None, None]}
+    groups = [[episode(reward, task=task) for reward in group] for task, group in rewards.items()]
+    results = task_results(groups, [TaskRef(name, "", "", "") for name in rewards], {"a": 3, "b": 1, "c": 1})
+    assert [(result["rewards"], result["passes"], len(result["errors"])) for result in results] == [
+        ([3, 2.9, 0], 1, 0),
+        ([1, 0], 1, 1),
+        ([], 0, 3),
+    ]
+    metrics = pass_metrics(results)
+    assert metrics["pass_at_k"] == pytest.approx({"1": (1 / 3 + 1 / 2) / 2, "2": (2 / 3 + 1) / 2, "3": 1})
+    assert metrics["pass_at_k_tasks"] == {"1": 2, "2": 2, "3": 1}

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from seatrial.runs.episodes import Episode
-from seatrial.runs.records import TaskRef
+from seatrial.runs.records import Outcome, TaskRef
 from seatrial.trainer.turns import count_sampled
 
 type EpisodeGroup = Sequence[Episode]
@@ -95,6 +95,52 @@ def eval_metrics(groups: Sequence[EpisodeGroup]) -> dict[str, Any]:
         "tasks": len(scores),
         **_episode_metrics([episode for group in groups for episode in group]),
         "scores": scores,
+    }
+
+
+def task_results(
+    groups: Sequence[EpisodeGroup], tasks: Sequence[TaskRef], full_rewards: Mapping[str, float]
+) -> list[dict[str, Any]]:
+    """The rewards of each task's samples, and how many of them passed. An errored sample has a cause instead."""
+    results = []
+    for task, group in zip(tasks, groups, strict=True):
+        pass_reward = full_rewards[task.name]
+        result = {
+            "name": task.name,
+            "source": task.source,
+            "rewards": _rewards(group),
+            "passes": sum(has_passed(episode.outcome, pass_reward) for episode in group),
+            "pass_reward": pass_reward,
+            "errors": [episode.outcome.cause for episode in group if episode.outcome.reward is None],
+        }
+        results.append(result)
+    return results
+
+
+def has_passed(outcome: Outcome, full_reward: float) -> bool:
+    """Whether the verifier gave the task's full reward. Partial credit is no pass, and neither is a reward of 0."""
+    reward = outcome.verifier_reward or 0.0
+    return reward > 0 and reward >= full_reward - _ROUNDING
+
+
+def pass_at_k(samples: int, passes: int, k: int) -> float:
+    """The chance that a random `k` of a task's samples hold a pass. It estimates pass@k without bias."""
+    return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
+
+
+def pass_metrics(results: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, float]]:
+    """The mean pass@k of `task_results` for each k, and over how many tasks.
+
+    A task with fewer than k graded samples has no unbiased estimate, and is left out for that k.
+    """
+    estimates = defaultdict(list)
+    for result in results:
+        samples = len(result["rewards"])
+        for k in range(1, samples + 1):
+            estimates[str(k)].append(pass_at_k(samples, result["passes"], k))
+    return {
+        "pass_at_k": {k: statistics.fmean(values) for k, values in estimates.items()},
+        "pass_at_k_tasks": {k: len(values) for k, values in estimates.items()},
     }
 
 

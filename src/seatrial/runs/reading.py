@@ -44,11 +44,15 @@ def flatten(values: MetricsRecord, prefix: str = "") -> Iterator[tuple[str, Any]
             yield prefix + name, value
 
 
+def without_task_results(record: MetricsRecord) -> dict[str, Any]:
+    """An evaluation's record without the parts that have an entry for each task."""
+    return {name: value for name, value in record.items() if name not in ("scores", "per_task")}
+
+
 def numbers(record: MetricsRecord) -> dict[str, float]:
     """A record's numbers by dotted name, without the score of each task. A list gives its length."""
-    without_scores = {name: value for name, value in record.items() if name != "scores"}
     found: dict[str, float] = {}
-    for name, value in flatten(without_scores):
+    for name, value in flatten(without_task_results(record)):
         if isinstance(value, list):
             found[name] = len(value)
         elif isinstance(value, int | float):

@@ -1,18 +1,21 @@
 """Scores one version of the weights on the held-out tasks."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from seatrial.config import Config
-from seatrial.reporting.metrics import eval_metrics, groups_by_source
+from seatrial.reporting.metrics import eval_metrics, groups_by_source, pass_metrics, task_results
 from seatrial.rollout.error_budget import failing_tasks
 from seatrial.rollout.pool import Rollout, RolloutPool, seed_for
 from seatrial.runs.folder import SIDE_RUNS, RunFolder
+from seatrial.runs.reading import without_task_results
 from seatrial.runs.records import TaskRef
 from seatrial.runs.store import RunStore
 from seatrial.trainer.config import TrainerConfig
+from seatrial.training.full_rewards import full_rewards
 
 logger = logging.getLogger(__name__)
 
@@ -42,20 +45,23 @@ async def evaluate_tasks(
     is_whole_job = store.path.parent.name == SIDE_RUNS and len(tasks) == 1
     excused_tasks = 0 if is_whole_job else 1
     episodes = await pool.collect(groups, f"evaluation at step {step}", excused_tasks=excused_tasks)
-    for episode in failing_tasks([episode for group in episodes for episode in group]):
+    every_episode = [episode for group in episodes for episode in group]
+    for episode in failing_tasks(every_episode):
         logger.warning("%s has no score (%s; see trials/%s).", episode.task, episode.outcome.cause, episode.id)
-    metrics = {"step": step, **eval_metrics(episodes)}
+    passing_rewards = await asyncio.to_thread(
+        full_rewards, every_episode, tasks, store.oracle_rewards(), config.data.reward_key
+    )
+    results = task_results(episodes, tasks, passing_rewards)
+    metrics = {"step": step, **eval_metrics(episodes), **pass_metrics(results), "per_task": results}
     metrics["seconds"] = round(time.monotonic() - began, 3)
     if config.data.is_mixture:
-        by_source = groups_by_source(episodes, tasks)
-        metrics["sources"] = {name: _without_scores(eval_metrics(own)) for name, own in by_source.items()}
+        metrics["sources"] = {}
+        for source, own_groups in groups_by_source(episodes, tasks).items():
+            own_results = [result for result in results if result["source"] == source]
+            metrics["sources"][source] = without_task_results(eval_metrics(own_groups)) | pass_metrics(own_results)
     store.record_eval(metrics)
     logger.info("%s", describe_evaluation(metrics))
-    return _without_scores(metrics)
-
-
-def _without_scores(metrics: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in metrics.items() if name != "scores"}
+    return without_task_results(metrics)
 
 
 def _rollouts_of(config: Config, task: TaskRef, group: str) -> list[Rollout]:
