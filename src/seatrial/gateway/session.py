@@ -14,6 +14,7 @@ from seatrial.gateway.chat import Chat, ChatRequest, TemplateError
 from seatrial.gateway.prompts import PromptBuilder, RenderedPrompt
 from seatrial.gateway.recording import Exchange, Recording, StoredConversations
 from seatrial.gateway.refusals import ContextFull, RequestRefused
+from seatrial.gateway.replay import GivenTurns, RecordedTurns
 from seatrial.gateway.replies import ParsedReply, ReplyParser
 from seatrial.runs.records import Limit
 from seatrial.trainer.protocols import Sampler, SampleRequest
@@ -86,8 +87,17 @@ class RolloutSession:
     """Answers the chat requests of one rollout, and keeps its turns."""
 
     def __init__(
-        self, model: ServedModel, settings: RolloutConfig, *, temperature: float, seed: int, group: str = ""
+        self,
+        model: ServedModel,
+        settings: RolloutConfig,
+        *,
+        temperature: float,
+        seed: int,
+        group: str = "",
+        given: GivenTurns | None = None,
+        recorded: RecordedTurns | None = None,
     ) -> None:
+        """A request is answered from `given`, or else from `recorded`, or else by the sampler."""
         self.model = model
         self.settings = settings
         self.counts: Counter[str] = Counter()
@@ -104,7 +114,10 @@ class RolloutSession:
         """What the agent last asked the model, even if that was refused."""
         self._temperature = temperature
         self._group = group
+        self._given = given or GivenTurns()
+        self._recorded = recorded
         self._seeds = random.Random(seed)
+        """Each turn takes the next seed, even one that is not sampled. So a turn's seed depends on its index alone."""
         self._clock = _AgentClock()
         self._recording = Recording(model.chat)
         self._builder = PromptBuilder(model.chat, model.parser, self._recording)
@@ -209,7 +222,7 @@ class RolloutSession:
             raise _rollout_over()
         self.limit = None
         if task is None:
-            task = asyncio.create_task(self._sample(request, prompt.text, self._sample_request(path, stop)))
+            task = asyncio.create_task(self._answer(request, prompt.text, path, self._sample_request(path, stop)))
             self._samples[key] = task
         return task
 
@@ -225,13 +238,16 @@ class RolloutSession:
             routing_start=prompt.routed_length(),
         )
 
-    async def _sample(self, request: ChatRequest, prompt_text: str, sample_request: SampleRequest) -> Exchange:
-        try:
+    async def _answer(
+        self, request: ChatRequest, prompt_text: str, prompt: TokenPath, sample_request: SampleRequest
+    ) -> Exchange:
+        turn = self._given.take(prompt)
+        if turn is None and self._recorded:
+            turn = self._recorded.take(prompt, sample_request)
+        if turn is None:
             with self._clock.paused():
-                turn = await self.model.sampler.sample(sample_request)
-        except Exception as error:
-            self.fail("sampler", first_line(error))
-            raise RequestRefused(503, "sampler_failed", "The sampler failed.") from error
+                turn = await self._sample(sample_request)
+                await self._record(prompt, sample_request, turn)
         reply = self.model.parser.read(
             turn.sampled,
             prompt_text,
@@ -241,6 +257,22 @@ class RolloutSession:
         )
         self.counts["unparsed_tool_calls"] += reply.unparsed_call
         return self._recording.add(request, turn, reply)
+
+    async def _sample(self, request: SampleRequest) -> Turn:
+        try:
+            return await self.model.sampler.sample(request)
+        except Exception as error:
+            self.fail("sampler", first_line(error))
+            raise RequestRefused(503, "sampler_failed", "The sampler failed.") from error
+
+    async def _record(self, prompt: TokenPath, request: SampleRequest, turn: Turn) -> None:
+        if self._recorded is None:
+            return
+        try:
+            await self._recorded.record(prompt, request, turn)
+        except Exception as error:
+            self.fail("gateway", first_line(error))
+            raise RequestRefused(500, "gateway_failed", "The turn could not be recorded.") from error
 
 
 def _rollout_over() -> RequestRefused:

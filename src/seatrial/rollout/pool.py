@@ -3,30 +3,28 @@
 import asyncio
 import hashlib
 import logging
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
-from seatrial.agents.launch import connect_agent, install_agent, trainable_agent_class
-from seatrial.agents.registry import runs_in_sandbox
 from seatrial.base.errors import TransientError
 from seatrial.base.paths import cache_dir, diagnose_full_disk
 from seatrial.base.progress import Progress
 from seatrial.config import Config
-from seatrial.gateway.routes import Route, route_for, start_gateway, verify_route
-from seatrial.gateway.server import Gateway, without_keys
+from seatrial.gateway.server import without_keys
 from seatrial.gateway.session import RolloutSession, ServedModel
+from seatrial.rollout.attempts import Attempt, AttemptRunner
+from seatrial.rollout.attempts import Rollout as Rollout
+from seatrial.rollout.attempts import connect_gateway as connect_gateway
 from seatrial.rollout.error_budget import too_many_errors
 from seatrial.rollout.outcomes import TrialFacts, classify
+from seatrial.rollout.recovery import open_journal
 from seatrial.rollout.reference_trials import VerifierChecks
 from seatrial.rollout.shaping import RewardFunction, apply_reward_function, load_reward_function, on_common_scale
-from seatrial.rollout.trials import run_trial
 from seatrial.runs.episodes import Episode, episode_id
 from seatrial.runs.records import VERIFIER_CAUSES, Outcome, TaskRef
 from seatrial.runs.store import RunStore
-from seatrial.trainer.packing.tree import count_branches
 from seatrial.trainer.protocols import Backend
 
 logger = logging.getLogger(__name__)
@@ -35,40 +33,9 @@ _HALT_SECONDS = 6
 """Seconds allowed for cancelled trials to stop their sandboxes. The leases cover any sandbox that they leave."""
 
 
-@dataclass(frozen=True)
-class Rollout:
-    """One run of the agent on one task. All its attempts share a seed, so a retry trains on the same samples."""
-
-    name: str
-    task: TaskRef
-    temperature: float
-    seed: int
-    is_evaluation: bool = False
-
-    @property
-    def group(self) -> str:
-        return self.name.rpartition("-")[0]
-
-
 def seed_for(*parts: object) -> int:
     """A seed that depends on nothing but `parts`."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:6])
-
-
-async def connect_gateway(config: Config, model: ServedModel) -> tuple[Gateway, Route]:
-    """Returns a running gateway, and its address for the agent. Raises a `SetupError` if that does not reach it."""
-    in_sandbox = runs_in_sandbox(await asyncio.to_thread(trainable_agent_class, config))
-    gateway = Gateway()
-    await start_gateway(gateway, config)
-    try:
-        route = route_for(gateway, config, in_sandbox=in_sandbox)
-        if config.agent.api_base and not in_sandbox:
-            with gateway.opened(RolloutSession(model, config.rollout, temperature=1.0, seed=0)) as key:
-                await verify_route(config.agent.api_base, gateway, key)
-    except BaseException:
-        await gateway.stop()
-        raise
-    return gateway, route
 
 
 class RolloutPool:
@@ -78,21 +45,17 @@ class RolloutPool:
         self,
         config: Config,
         store: RunStore,
-        model: ServedModel,
         backend: Backend,
-        gateway: Gateway,
-        route: Route,
-        programs: Mapping[str, Path],
+        runner: AttemptRunner,
         reward_function: RewardFunction | None,
     ) -> None:
-        self.model = model
-        self.gateway = gateway
+        self.model = runner.model
+        self.gateway = runner.gateway
         self.trials_dir = store.trials
         self._config = config
         self._store = store
         self._backend = backend
-        self._route = route
-        self._programs = programs
+        self._runner = runner
         self._reward_function = reward_function
         self._slots = asyncio.Semaphore(config.rollout.concurrency)
         self._tasks: dict[str, asyncio.Task[Episode]] = {}
@@ -105,19 +68,17 @@ class RolloutPool:
         reward_function = None
         if config.rollout.reward_function:
             reward_function = await asyncio.to_thread(load_reward_function, config.rollout.reward_function)
-        await asyncio.to_thread(trainable_agent_class, config)  # An agent that is refused is not downloaded.
-        programs = await install_agent(config)
-        gateway, route = await connect_gateway(config, model)
-        return cls(config, store, model, backend, gateway, route, programs, reward_function)
+        runner = await AttemptRunner.start(config, store, model)
+        return cls(config, store, backend, runner, reward_function)
 
     async def stop(self) -> None:
         try:
             await self.halt()
         finally:
-            await self.gateway.stop()
+            await self._runner.stop()
 
     async def halt(self) -> None:
-        """Cancels the rollouts that are under way. They leave no episode, and so spend no attempt."""
+        """Cancels the rollouts that are under way. They spend no attempt, and go on from their journals later."""
         running = [task for task in self._tasks.values() if not task.done()]
         for task in running:
             if not task.cancelling():  # A second cancellation would interrupt its cleanup.
@@ -167,10 +128,7 @@ class RolloutPool:
 
     async def run_agent(self, session: RolloutSession, task: TaskRef, name: str) -> TrialFacts:
         """Runs the agent on a task, in the trial folder `name`. It records no episode."""
-        with self.gateway.opened(session) as key, connect_agent(self._config, session, self._route.url, key) as agent:
-            return await run_trial(
-                self._config, self._store, task, name, agent, session, self._route.forward, programs=self._programs
-            )
+        return await self._runner.run_agent(session, task, name)
 
     def _forget(self, name: str) -> None:
         """Drops a rollout's task. Its exception is marked as seen: one fault fails many, and is reported once."""
@@ -194,7 +152,7 @@ class RolloutPool:
         if len(ended) == len(wanted):
             limit = self._config.rollout.max_error_fraction
             retries_errors = too_many_errors(list(ended.values()), limit, excused_tasks) is not None
-        stale = {name for name, episode in ended.items() if any(turn.version < oldest for turn in episode.turns)}
+        stale = {name for name, episode in ended.items() if _oldest_version(episode) < oldest}
         errored = {name for name, episode in ended.items() if retries_errors and episode.outcome.reward is None}
 
         for rollout in new:
@@ -230,34 +188,26 @@ class RolloutPool:
             attempt = previous.attempt + 1
             retried_for = _note_retry(previous)
         name = episode_id(rollout.name, attempt)
+        journal = open_journal(self._store, self._config, rollout)
         async with self._slots:
-            began = time.monotonic()
-            session = RolloutSession(
-                self.model,
-                self._config.rollout,
-                temperature=rollout.temperature,
-                seed=rollout.seed,
-                group=rollout.group,
-            )
-            evidence = await self.run_agent(session, rollout.task, name)
-            seconds = round(time.monotonic() - began, 3)
-            if session.fault and not self._backend.alive:
+            recorded = await asyncio.to_thread(journal.read)
+            result = await self._runner.run(Attempt(rollout, name, recorded), journal.append)
+            if result.facts.fault and not self._backend.alive:
                 # Every rollout would fail alike, so none spends an attempt on it. The stage's retry starts it again.
-                raise TransientError(session.fault[1])
-            outcome = await self._judge(evidence, rollout.task)
+                raise TransientError(result.facts.fault[1])
+            outcome = await self._judge(result.facts, rollout.task)
             disk_error = diagnose_full_disk(self._store.path, cache_dir())
             if disk_error:  # The policy's commands may have failed for want of space.
                 raise disk_error
-            events = {"branches": count_branches(session.turns), "summarizations": evidence.summarizations}
             episode = Episode(
                 rollout=rollout.name,
                 attempt=attempt,
                 task=rollout.task.name,
                 seed=rollout.seed,
                 outcome=replace(outcome, detail=without_keys(outcome.detail)),
-                turns=session.turns,
-                seconds=seconds,
-                counts=counts | events | dict(session.counts),
+                turns=result.turns,
+                seconds=result.seconds,
+                counts=counts | result.counts,
                 retried_for=retried_for,
             )
             if self._reward_function and not rollout.is_evaluation:
@@ -266,6 +216,8 @@ class RolloutPool:
                 )
             episode = on_common_scale(episode, rollout.task.max_reward)
             await asyncio.to_thread(self._store.record_episode, episode)
+            if outcome.reward is not None:  # An errored rollout may get another attempt, until its batch is recorded.
+                journal.remove()
         return episode
 
     async def _judge(self, evidence: TrialFacts, task: TaskRef) -> Outcome:
@@ -278,6 +230,11 @@ class RolloutPool:
         if isinstance(works, Outcome):
             return works
         return classify(replace(evidence, verifier_works=works), settings, self._config.data.reward_key)
+
+
+def _oldest_version(episode: Episode) -> float:
+    """A turn that is only context is never stale."""
+    return min((turn.version for turn in episode.turns if turn.trained), default=math.inf)
 
 
 def _note_retry(previous: Episode) -> tuple[str, ...]:

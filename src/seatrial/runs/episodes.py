@@ -10,7 +10,7 @@ from typing import Any
 
 from seatrial.runs.records import Outcome
 from seatrial.trainer.turns import Turn, link_turns
-from seatrial.trainer.turns.token_tree import TokenTree
+from seatrial.trainer.turns.token_tree import TokenPath, TokenTree
 
 
 @dataclass(frozen=True)
@@ -96,17 +96,30 @@ def _turns_from_json(stored_turns: Sequence[dict[str, Any]]) -> tuple[Turn, ...]
 
 def turn_parents(turns: Sequence[Turn]) -> Iterator[tuple[int, int]]:
     """Yields, for each turn of one tree, the earlier turn that shares most with its prompt, and how many tokens."""
-    # For each segment of the tree that a turn so far passes through: the furthest position reached, and by which turn.
-    reached = {0: (0, 0)}
-    for index, turn in enumerate(turns):
-        known = turn.path.prefix(turn.prompt_length)
-        while known.segment not in reached:
-            known = known.before_segment()
-        position, parent = reached[known.segment]
-        yield parent, min(position, len(known))
+    parents = TurnParents()
+    for turn in turns:
+        yield parents.nearest(turn.path.prefix(turn.prompt_length))
+        parents.add(turn.path)
 
-        path = turn.path
-        while path.segment not in reached:
-            reached[path.segment] = (len(path), index)
+
+class TurnParents:
+    """Takes the paths of one tree's turns one by one, and finds the one that shares most with a new prompt."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._reached = {0: (0, 0)}
+        """For each segment that a path so far passes through: the furthest position reached, and by which path."""
+
+    def nearest(self, prompt: TokenPath) -> tuple[int, int]:
+        """Returns the index of that path, and how many tokens it shares."""
+        while prompt.segment not in self._reached:
+            prompt = prompt.before_segment()
+        position, index = self._reached[prompt.segment]
+        return index, min(position, len(prompt))
+
+    def add(self, path: TokenPath) -> None:
+        while path.segment not in self._reached:
+            self._reached[path.segment] = (len(path), self._count)
             path = path.before_segment()
-        reached[path.segment] = max(reached[path.segment], (len(path), index))
+        self._reached[path.segment] = max(self._reached[path.segment], (len(path), self._count))
+        self._count += 1

@@ -20,6 +20,7 @@ from seatrial.runs.episodes import Episode
 from seatrial.runs.folder import FORMAT, SCHEDULED_RUNS, SIDE_RUNS, RunFolder
 from seatrial.runs.processes import this_process
 from seatrial.runs.records import BatchRecord, Origin, RewardsByDigest, TaskRef, TaskSplit
+from seatrial.runs.resuming.journal import JOURNALS, prune_journals
 from seatrial.runs.resuming.migration import upgrade_to_format_2
 from seatrial.runs.resuming.task_changes import resumed_split
 from seatrial.runs.routing import prune_routing, write_routing
@@ -141,12 +142,14 @@ class RunStore(RunFolder):
 
     def record_batch(self, batch: BatchRecord) -> None:
         self._write(f"batches/{batch.step:06}.json", asdict(batch, dict_factory=_without_nulls))
+        prune_journals(self.path, first_kept_draw=batch.cursor)
 
     def record_step(self, metrics: dict[str, Any]) -> None:
         self._write(f"steps/{metrics['step']:06}.json", metrics)
 
     def record_eval(self, metrics: dict[str, Any]) -> None:
         self._write(f"evals/{metrics['step']:06}.json", metrics)
+        prune_journals(self.path, first_kept_draw=0)
 
     def record_origin(self, origin: Origin) -> None:
         self._update_header(origin=asdict(origin))
@@ -218,6 +221,7 @@ class RunStore(RunFolder):
         """Raises a `SetupError` if a setting would change past steps. Returns the keys given to earlier launches."""
         self.header()
         if not self.has_begun:
+            self._drop_turns_of_other_settings(config)
             return set()
         stored = StoredSettings(self.path)
         problems = [
@@ -228,6 +232,12 @@ class RunStore(RunFolder):
         if problems:
             raise SetupError(*problems)
         return stored.given
+
+    def _drop_turns_of_other_settings(self, config: Config) -> None:
+        """A run without an episode may take any other settings, such as another model. Its turns then do not hold."""
+        journals = self.path / JOURNALS
+        if journals.exists() and not StoredSettings(self.path).is_run_of(config):
+            remove_folder(journals)
 
     def _update_header(self, **values: Any) -> None:
         self._write("run.json", self.header() | values)
