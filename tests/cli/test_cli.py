@@ -31,7 +31,7 @@ def test_version():
 
 
 def test_init_writes_a_config_that_asks_only_for_tasks(tmp_path):
-    assert seatrial("init", cwd=tmp_path).returncode == 0
+    assert "seatrial make-tasks REPO tasks" in seatrial("init", cwd=tmp_path).stdout
     result = seatrial("run", "seatrial.yaml", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (2, "Error: data.train: ./tasks does not exist.\n")
     assert [path.name for path in tmp_path.iterdir()] == ["seatrial.yaml"]

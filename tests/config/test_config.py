@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -121,7 +122,7 @@ def test_a_file_that_is_no_config_is_explained(load, name, text, words):
 
 @pytest.mark.parametrize("name", ["new.yaml", "new.toml", "new.json"])
 def test_the_written_config_shows_the_true_defaults_and_overwrites_nothing(load, name):
-    write_config(Path(name))
+    write_config(Path(name), all_settings=True)
     written = load_config(name)
     lines = Path(name).read_text().splitlines()
     uncommented = [line.replace("# ", "", 1) if line.lstrip().startswith("# ") else line for line in lines[2:]]
@@ -129,6 +130,19 @@ def test_the_written_config_shows_the_true_defaults_and_overwrites_nothing(load,
     assert written.trainer == load().trainer
     with pytest.raises(SetupError, match="exists already"):
         write_config(Path(name))
+
+
+def test_the_short_config_is_the_same_in_each_format_and_its_comments_are_settings(load):
+    for name in ("new.yaml", "new.toml", "new.json"):
+        write_config(Path(name))
+        assert len(Path(name).read_text().splitlines()) <= 30
+    assert load_config("new.yaml").trainer.max_training_steps == 3
+    settings = [load_config(name, ["run.dir=run"]).model_dump() for name in ("new.yaml", "new.toml", "new.json")]
+    assert settings[0] == settings[1] == settings[2]
+    Path("held-out").mkdir()
+    for name in ("new.yaml", "new.toml"):
+        uncommented = re.sub(r"(?m)^( *)# (?=\w+(:| =) )", r"\1", Path(name).read_text())
+        assert load(text=uncommented, name=name).trainer.lora.rank == 32
 
 
 def test_the_reference_page_is_current():

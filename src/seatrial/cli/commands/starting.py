@@ -1,10 +1,14 @@
 """The commands that a new project starts with: `init` and `skill`."""
 
+import shlex
 import shutil
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from seatrial.base.errors import SetupError
+from seatrial.cli.commands.training import DEMO_CONFIG
 
 commands = typer.Typer()
 
@@ -16,12 +20,33 @@ def init(
     file: Annotated[
         Path, typer.Argument(metavar="[FILE]", help="The file to write. Its suffix chooses YAML, TOML or JSON.")
     ] = Path("seatrial.yaml"),
+    all_settings: Annotated[
+        bool, typer.Option("--all", help="Write every setting, with its meaning and its default.")
+    ] = False,
+    demo: Annotated[bool, typer.Option("--demo", help="Write the demo's config, whose tasks are built in.")] = False,
 ) -> None:
-    """Write a new config file, with a comment on each setting."""
-    from seatrial.config.template import write_config
+    """Write a short config for a first run."""
+    from seatrial.config.template import copy_config, write_config
 
-    write_config(file)
-    print(f"Wrote {file}. Set model.name, data.train and agent.name in it, then run: seatrial check {file}")
+    if demo and all_settings:
+        raise SetupError("Pass either --demo or --all.")
+    file = file.expanduser()
+    next_command = f"seatrial check {shlex.quote(str(file))}"
+    if demo:
+        copy_config(DEMO_CONFIG, file)
+    else:
+        write_config(file, all_settings=all_settings)
+    tasks = file.parent / "tasks"
+    if demo or tasks.exists():
+        print(f"Wrote {file}. Look it over, and then run: {next_command}")
+        return
+    print(
+        f"Wrote {file}. It trains on the folder {tasks}, which does not exist yet. Do one of these:\n"
+        f"  - Make tasks from a Python repository: seatrial make-tasks REPO {shlex.quote(str(tasks))}\n"
+        "  - Put your Harbor tasks there, or set data.train to where they are.\n"
+        "  - Start with the built-in tasks instead: seatrial init --demo demo.yaml\n"
+        f"Then run: {next_command}"
+    )
 
 
 @commands.command()
