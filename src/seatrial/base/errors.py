@@ -20,15 +20,22 @@ class SeatrialError(Exception):
     def __init__(self, *parts: str) -> None:
         super().__init__(*map(redacted, parts))  # Prefect stores the text of every exception.
 
+    def add_advice(self, advice: str) -> None:
+        """End the message with further lines, unless `advice` is empty."""
+        if not advice:
+            return
+        *earlier, last = self.args
+        self.args = (*earlier, f"{last}\n{redacted(advice)}")
+
 
 class SetupError(SeatrialError):
     """The user's input or set-up is wrong. `problems` lists every problem that was found, each with its fix."""
 
     exit_code = 2
 
-    def __init__(self, *problems: str) -> None:
-        super().__init__(*problems)
-        self.problems: tuple[str, ...] = self.args
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return self.args
 
     def __str__(self) -> str:
         if len(self.problems) == 1:

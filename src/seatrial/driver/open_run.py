@@ -21,6 +21,7 @@ from seatrial.driver.stopping import Stopper
 from seatrial.driver.watchdog import with_watchdog
 from seatrial.reporting.launches import LaunchClock
 from seatrial.runs.folder import SIDE_RUNS
+from seatrial.runs.resuming.advice import advice_for_begun_run
 from seatrial.runs.store import RunStore
 from seatrial.trainer.protocols import Backend
 
@@ -152,6 +153,8 @@ async def _record_early_end(
         error = diagnose_full_disk(store.path, cache_dir(), error=error) or error
     with suppress(OSError):
         store.reserve.unlink()
+    if isinstance(error, SeatrialError):
+        error.add_advice(advice_for_begun_run(store, str(error)))
     logger.error("%s", error, exc_info=not isinstance(error, SeatrialError), extra={"fatal": True})
     with suppress(OSError):  # The folder then shows as interrupted, and resumes all the same.
         await _record_end(store, outputs, clock, "failed", printable(str(error)))

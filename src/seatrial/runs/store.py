@@ -20,6 +20,7 @@ from seatrial.runs.episodes import Episode
 from seatrial.runs.folder import FORMAT, SCHEDULED_RUNS, SIDE_RUNS, RunFolder
 from seatrial.runs.processes import this_process
 from seatrial.runs.records import BatchRecord, Origin, RewardsByDigest, TaskRef, TaskSplit
+from seatrial.runs.resuming.advice import resume_problems
 from seatrial.runs.resuming.journal import JOURNALS, prune_journals
 from seatrial.runs.resuming.migration import upgrade_to_format_2
 from seatrial.runs.resuming.task_changes import resumed_split
@@ -223,15 +224,10 @@ class RunStore(RunFolder):
         if not self.has_begun:
             self._drop_turns_of_other_settings(config)
             return set()
-        stored = StoredSettings(self.path)
-        problems = [
-            f"{key}: {display_path(self.path)} began with {_value(old)}, and cannot resume with {_value(new)}. "
-            f"Put the setting back. {_NEW_FOLDER}"
-            for key, (old, new) in stored.conflicts(config).items()
-        ]
+        problems = resume_problems(self, config)
         if problems:
             raise SetupError(*problems)
-        return stored.given
+        return StoredSettings(self.path).given
 
     def _drop_turns_of_other_settings(self, config: Config) -> None:
         """A run without an episode may take any other settings, such as another model. Its turns then do not hold."""
@@ -249,9 +245,3 @@ class RunStore(RunFolder):
 def _without_nulls(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     """Leaves out the fields of features that the run does not use."""
     return {name: value for name, value in fields if value is not None}
-
-
-def _value(setting: Any) -> str:
-    if setting is ...:
-        return "no value"
-    return str(setting)[:200]

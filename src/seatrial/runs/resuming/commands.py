@@ -7,7 +7,7 @@ overrides and the variables that the run was started with. Paths are absolute, s
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -66,18 +66,36 @@ def run_command(
         if _is_finished(run, settings["trainer.max_training_steps"]):
             changes.setdefault("trainer.max_training_steps", 2 * run.steps_done())
         return RunCommand(_command(folder, "run", {"run.dir": str(run.path), **changes}), "resumes")
+    return new_run_command(folder, changes, keep_weights=keep_weights)
 
-    place: dict[str, Any] = {"run.dir": str(_unused_folder_beside(run.path))}
-    needs_new_weights = any(shapes_weights(key) or key == "data.warm_start" for key in changes)
-    if keep_weights and not needs_new_weights and run.checkpoints() and _has_learned(run):
-        place["run.continue_from"] = str(run.path)
-        return RunCommand(_command(folder, "run", place | changes), "continues")
+
+def new_run_command(
+    folder: RunFolder,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    to_change: Iterable[str] = (),
+    keep_weights: bool = True,
+) -> RunCommand:
+    """Returns the command of a new run beside this one, with `changes`. The user will add the keys of `to_change`."""
+    changes = dict(changes or {})
+    run = _training_run(folder)
+    place = new_run_place(run, [*changes, *to_change], keep_weights=keep_weights)
+    kind: CommandKind = "continues" if place["run.continue_from"] == str(run.path) else "starts"
+    return RunCommand(_command(folder, "run", place | changes), kind)
+
+
+def new_run_place(run: RunFolder, changed_keys: Iterable[str], *, keep_weights: bool = True) -> dict[str, str | None]:
+    """Returns the `run.dir` and the `run.continue_from` of a new run that differs from this one in these keys."""
+    folder = str(_unused_folder_beside(run.path))
+    if any(shapes_weights(key) or key == "data.warm_start" for key in changed_keys):
+        return {"run.dir": folder, "run.continue_from": None}
+    if keep_weights and run.checkpoints() and _has_learned(run):
+        return {"run.dir": folder, "run.continue_from": str(run.path)}
     # The new run begins with the same weights as this one did, if those are still there.
     origin = run.origin()
-    place["run.continue_from"] = None
-    if origin and not needs_new_weights and RunFolder(Path(origin.dir)).checkpoints():
-        place["run.continue_from"] = origin.dir
-    return RunCommand(_command(folder, "run", place | changes), "starts")
+    if origin and RunFolder(Path(origin.dir)).checkpoints():
+        return {"run.dir": folder, "run.continue_from": origin.dir}
+    return {"run.dir": folder, "run.continue_from": None}
 
 
 def side_command(folder: RunFolder, verb: str, *options: str, changes: Mapping[str, Any] | None = None) -> str:

@@ -9,6 +9,7 @@ from seatrial.base.paths import display_path
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.reading import parse_episode_id, read_summary
 from seatrial.runs.records import TaskRef, TaskSplit
+from seatrial.runs.resuming.commands import new_run_command
 
 logger = logging.getLogger(__name__)
 
@@ -103,5 +104,5 @@ def _first_step_without_batch(folder: RunFolder) -> int:
 def _refusal(folder: RunFolder, part: str, change: str) -> SetupError:
     return SetupError(
         f"data.{part}: the task set has changed since {display_path(folder.path)} began: {change}. "
-        "Put the tasks back to resume, or set run.dir to a new folder."
+        f"Put the tasks back to resume, or use another run.dir.\n{new_run_command(folder)}"
     )
