@@ -1,9 +1,11 @@
 """A line of runs never scores a task that it has trained on."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial.data.split import hold_out, in_scoring_order, never_trained_on
+from seatrial.reporting.comparison.paired import FEWEST_TASKS
 from seatrial.runs.records import TaskHistory, TaskRef
 
 
@@ -11,13 +13,14 @@ def task(name, digest=None, family=None):
     return TaskRef(name, f"/{name}", digest or name, family or name)
 
 
+@pytest.mark.parametrize("fraction", [0.2, None])
 @given(st.lists(st.lists(st.integers(0, 12), min_size=2, max_size=30), min_size=2, max_size=5), st.booleans())
-def test_every_task_keeps_its_side_as_the_set_grows(additions, is_one_family):
+def test_every_task_keeps_its_side_as_the_set_grows(fraction, additions, is_one_family):
     tasks, sides = [], TaskHistory()
     for families in additions:
         for family in families:
             tasks.append(task(f"task{len(tasks)}", family="all" if is_one_family else f"family{family}"))
-        held_out = [each.name for each in hold_out(tasks, 0.2, sides)]
+        held_out = [each.name for each in hold_out(tasks, fraction, sides)]
         train = [each.name for each in tasks if each.name not in held_out]
         assert held_out and set(sides.held_out_names) <= set(held_out) and set(sides.trained_names) <= set(train)
         sides = TaskHistory(train, train, held_out)
@@ -56,3 +59,19 @@ def test_a_new_bug_goes_to_the_side_that_its_function_is_on():
     second = hold_out(tasks, 0.3, TaskHistory(train, train, first), functions)
     assert len(first) == 2 and len(second) == 10
     assert {functions[each][0] for each in second} == {functions[each][0] for each in tasks if each.name in first}
+
+
+def test_by_default_enough_are_held_out_to_compare():
+    sizes = {1: 0, 2: 1, 3: 1, 4: 2, 6: 2, 2 * FEWEST_TASKS: FEWEST_TASKS, 60: 20, 200: 32, 1000: 100}
+    for total, expected in sizes.items():
+        assert len(hold_out([task(f"task{n}") for n in range(total)], None, TaskHistory())) == expected
+
+
+@given(st.lists(st.integers(1, 20), min_size=2, max_size=8))
+def test_by_default_no_family_is_on_both_sides_and_half_is_trained_on(sizes):
+    tasks = [task(f"{family}-{n}", family=f"repo{family}") for family, size in enumerate(sizes) for n in range(size)]
+    held_out = hold_out(tasks, None, TaskHistory())
+    assert not {each.family for each in held_out} & {each.family for each in tasks if each not in held_out}
+    assert 1 <= len(held_out) <= len(tasks) // 2
+    if any(2 <= size <= len(tasks) // 2 for size in sizes):
+        assert len(held_out) >= 2, "a single task must not take the place of a family that fits"

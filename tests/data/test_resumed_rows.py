@@ -27,9 +27,8 @@ def run(tmp_path, monkeypatch):
         for n in range(4)
     ]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    config = make_config(
-        tmp_path / "run", data={"train": str(tmp_path / "rows.jsonl"), "repos": str(tmp_path / "repos")}
-    )
+    data = {"train": str(tmp_path / "rows.jsonl"), "repos": str(tmp_path / "repos"), "eval_fraction": 0.1}
+    config = make_config(tmp_path / "run", data=data)
     store = RunStore(config)
     split = export_tasks(config, store)
     assert len(split.train + split.eval) == 4

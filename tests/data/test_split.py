@@ -35,7 +35,7 @@ def test_a_task_in_both_sets_is_not_trained_on(tmp_path, caplog):
 def test_with_no_eval_set_whole_families_are_held_out(tmp_path):
     folder = write_tasks(tmp_path, [f"{family}{n}" for family in "abcdefghij" for n in range(3)], lambda name: name[0])
     train, held_out = split(train=folder)
-    assert len(train) == 27 and len(held_out) == 3 and len({name[0] for name in held_out}) == 1
+    assert len(held_out) == 12 and not {name[0] for name in held_out} & {name[0] for name in train}
     assert split(train=folder) == (train, held_out)
     assert len(split(train=folder, max_tasks=0)[0]) == 30
 
@@ -53,6 +53,6 @@ def test_the_bugs_of_one_function_are_held_out_together(tmp_path, caplog):
         toml = f'[metadata]\nfamily = "repo"\nchanged_functions = ["m.py:{name[0]}"]'
         write_task(tmp_path / name, instruction=name, toml=toml)
     train, held_out = split(train=str(tmp_path))
-    assert len(train) == 27 and len({name[0] for name in held_out}) == 1
+    assert len(held_out) == 12 and not {name[0] for name in held_out} & {name[0] for name in train}
     split(train=str(tmp_path), eval=str(tmp_path / "a0"))
     assert "1 tasks of data.eval have their bug in a function" in caplog.text

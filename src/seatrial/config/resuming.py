@@ -31,6 +31,7 @@ _NEVER_INHERITED = (
 )
 """These apply to one command only, or grant a permission. Removing a permission from the config must revoke it."""
 _FIRST_DEFAULTS = {
+    "data.eval_fraction": 0.1,
     "rollout.on_verifier_error": "error",
     "trainer.loss.algorithm": "grpo",
     "trainer.loss.stale_correction": "truncate",
@@ -161,9 +162,26 @@ def with_stored_settings(config: Config) -> Config:
     A config that conflicts with the stored run is returned unchanged. Opening the run then refuses it.
     """
     stored = StoredSettings.of(config.run_dir)
-    if stored is None or stored.conflicts(config):
+    if stored is None:
+        return _with_split_of_schedule(config)
+    if stored.conflicts(config):
         return config
     return stored.fill(config)
+
+
+def _with_split_of_schedule(config: Config) -> Config:
+    """Return the config with the default `data.eval_fraction` that its schedule's latest run had, if it has one.
+
+    The runs of a schedule are compared on their held-out tasks, so a new default must not move those.
+    """
+    key = "data.eval_fraction"
+    series = config.run_dir.parent if config.run_dir.parent.name == "scheduled" else config.run_dir / "scheduled"
+    headers = sorted(series.glob("*/run.json"), reverse=True)
+    latest = next(filter(None, (StoredSettings.of(header.parent) for header in headers)), None)
+    if latest is None or key in latest.given | given_keys(config):
+        return config
+    data = config.data.model_copy(update={"eval_fraction": latest.as_of_now()[key]})
+    return config.model_copy(update={"data": data})
 
 
 def default_folder(config: Config) -> Path:

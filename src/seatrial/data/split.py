@@ -8,7 +8,7 @@ import logging
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, Literal
@@ -30,6 +30,10 @@ type UnusableFinder = Callable[[Sequence[TaskRef]], Mapping[TaskRef, str]]
 
 CANNOT_RUN = "cannot run"
 """The verdict, in a split's `left_out`, of a task that the run itself found unusable."""
+_FEWEST_TO_COMPARE = 6
+"""On fewer tasks, `seatrial compare` finds no difference clear."""
+_ENOUGH_TO_COMPARE = 32
+"""By default, a third of the tasks is held out until there are this many, and a tenth once that is more."""
 
 
 def export_split(
@@ -113,15 +117,15 @@ def _epoch_order(count: int, seed: int, epoch: int) -> list[int]:
 
 
 def hold_out(
-    tasks: Sequence[TaskRef], fraction: float, earlier: TaskHistory, functions: ChangedFunctions | None = None
+    tasks: Sequence[TaskRef], fraction: float | None, earlier: TaskHistory, functions: ChangedFunctions | None = None
 ) -> list[TaskRef]:
-    """Choose about `fraction` of the tasks for evaluation.
+    """Choose about `fraction` of the tasks for evaluation, or without one, enough to compare two models.
 
     Whole families (repositories) are held out where their sizes allow it, so that the model is not evaluated on a
     repository that it was trained on. Tasks with a bug in the same function are always on the same side. A task,
     function or family stays in the set in which earlier runs put it.
     """
-    if not fraction or len({task.digest for task in tasks}) < 2:
+    if fraction == 0 or len({task.digest for task in tasks}) < 2:
         return []
     trained_names = set(earlier.trained_names)
     trained_digests = set(earlier.trained_digests)
@@ -135,17 +139,18 @@ def hold_out(
             held_names.update(task.name for task in cluster)
     untrained = [task for task in tasks if task not in trained]
     already_held = [task for task in untrained if task.name in held_names]
-    wanted = max(1, round(fraction * len(tasks)))
-    limit = min(2 * wanted, len(tasks) - 1)
+    wanted, limit = _held_out_size(len(tasks), fraction)
 
     trained_families = {task.family for task in trained}
     sizes = Counter(task.family for task in untrained if task.family not in trained_families)
     held_families = {task.family for task in already_held} - trained_families
     count = sum(task.family in held_families or task.name in held_names for task in untrained)
-    for family in sorted(sizes.keys() - held_families, key=_stable_rank):
-        if count < wanted and count + sizes[family] <= limit:
-            held_families.add(family)
-            count += sizes[family]
+    shuffled = {family: sizes[family] for family in sorted(sizes.keys() - held_families, key=_stable_rank)}
+    chosen = _first_that_fit(shuffled.items(), wanted - count, limit - count)
+    if fraction is None and chosen.total() < wanted - count:  # Small families may have left no room for a larger one.
+        largest_first = _first_that_fit(Counter(shuffled).most_common(), wanted - count, limit - count)
+        chosen = max(chosen, largest_first, key=Counter.total)
+    held_families.update(chosen)
     if held_families:
         return [task for task in untrained if task.family in held_families or task.name in held_names]
 
@@ -160,6 +165,28 @@ def hold_out(
     if len(clusters) == 1 and not held:
         logger.warning("No task is held out, because the bugs of all the tasks share a function.")
     return held
+
+
+def _held_out_size(total: int, fraction: float | None) -> tuple[int, int]:
+    """Return how many of `total` tasks to hold out, and the most that may be held out to keep a family whole."""
+    if fraction is not None:
+        wanted = max(1, round(fraction * total))
+        return wanted, min(2 * wanted, total - 1)
+    half = total // 2
+    fewest = _FEWEST_TO_COMPARE if half >= _FEWEST_TO_COMPARE else 2  # A standard error needs two.
+    wanted = max(fewest, min(round(total / 3), _ENOUGH_TO_COMPARE), round(total / 10))
+    return min(wanted, half), min(2 * wanted, half)
+
+
+def _first_that_fit(family_sizes: Iterable[tuple[str, int]], wanted: int, limit: int) -> Counter[str]:
+    """Take families in their order until they have `wanted` tasks, passing over those that would exceed `limit`."""
+    chosen: Counter[str] = Counter()
+    count = 0
+    for family, size in family_sizes:
+        if count < wanted and count + size <= limit:
+            chosen[family] = size
+            count += size
+    return chosen
 
 
 def _clusters(tasks: Sequence[TaskRef], functions: ChangedFunctions) -> list[list[TaskRef]]:

@@ -138,8 +138,9 @@ class DataConfig(Settings):
     """Patterns such as `db-*`. A task whose name matches one is neither trained on nor evaluated."""
     allow_hackable: bool = False
     """Train on the tasks that `seatrial check --all` found hackable. By default they are left out."""
-    eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """The share of `data.train` to hold out for evaluation when `data.eval` is not set."""
+    eval_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of `data.train` to hold out for evaluation when `data.eval` is not set. By default it is a third, \
+up to 32 tasks, or a tenth if that is more."""
     reward_key: Text | None = None
     """The key in a verifier's reward.json that holds the reward. By default it is `reward`, or the file's only key."""
     repos: Path | None = None
