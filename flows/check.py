@@ -1,10 +1,10 @@
-"""Runs every check that a training run makes before it starts a GPU."""
+"""Runs every check that a training run makes before it starts a GPU, and says what to expect of the run."""
 
 from seatrial.config import load_config
 from seatrial.driver.open_run import side_run
 from seatrial.flows.support.defining import run_flow
 from seatrial.flows.support.lifetime import running, with_components
-from seatrial.tasks.checks import check_setup, try_all_tasks, try_backend, try_first_task
+from seatrial.tasks.checks import check_setup, show_outlook, try_all_tasks, try_backend, try_first_task
 from seatrial.tasks.prepare import export
 
 
@@ -33,4 +33,5 @@ async def check(
                 await try_first_task(tries_cheats=True, json_file=json_file)
             if live:
                 await try_backend()
+            await show_outlook(findings.trainer, json_file)
     return str(run.store.path)

@@ -1,4 +1,4 @@
-"""The stages that check a set-up: preflight, the first task, all tasks, the live check and the preview."""
+"""The stages that check a set-up: preflight, the first task, all tasks, the live check, the outlook and the preview."""
 
 import asyncio
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from seatrial.checks.all_tasks import check_all_tasks
 from seatrial.checks.first_task import check_first_task
 from seatrial.checks.live_check import live_check
+from seatrial.checks.outlook.summary import report_outlook
 from seatrial.checks.preflight import PreflightFindings, preflight
 from seatrial.checks.preview import preview
 from seatrial.checks.verdicts.cache import report_known_verdicts
@@ -13,6 +14,7 @@ from seatrial.driver.cleanup import release_dead_runs
 from seatrial.tasks.support.artifacts import write_artifact
 from seatrial.tasks.support.context import current_components, current_run
 from seatrial.tasks.support.stage import stage
+from seatrial.trainer.protocols import Readiness
 
 
 @stage("preflight")
@@ -52,6 +54,14 @@ async def try_backend() -> None:
     await run.backend.close()  # The check starts a smaller one.
     lines = await live_check(run.config, run.store, current_components().pool.model.chat)
     await write_artifact("live-check", lines)
+
+
+@stage("outlook")
+async def show_outlook(trainer: Readiness, json_file: str | None = None) -> None:
+    run = current_run()
+    tasks = current_components().tasks
+    lines = await asyncio.to_thread(report_outlook, run.config, run.store, tasks, trainer, _path(json_file))
+    await write_artifact("outlook", lines)
 
 
 @stage("preview")

@@ -54,7 +54,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Readiness:
-    """What a backend tells preflight: a summary, any problems, and the disk space that it needs."""
+    """What a backend tells preflight: a summary, any problems, and the disk space and the GPUs that it needs."""
 
     lines: tuple[str, ...]
     """A summary of the model and the hardware, to show to the user."""
@@ -63,6 +63,10 @@ class Readiness:
     """The space that one checkpoint takes in the run folder."""
     model_bytes: int = 0
     """The space that the exported model takes in the run folder, with any weights that are passed to a sampler."""
+    parameters: int = 0
+    training_gpus: int = 0
+    gpus: int = 0
+    """All the GPUs that the run holds, for training and for sampling. The user's own vLLM servers are not counted."""
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from seatrial.gateway.chat import Chat
 from seatrial.gateway.replies import ReplyParser
 from seatrial.gateway.session import ServedModel
 from seatrial.reporting.trackers import check_trackers
-from seatrial.rollout.pool import connect_gateway
+from seatrial.rollout.attempts import connect_gateway
 from seatrial.rollout.shaping import load_reward_function
+from seatrial.runs.resuming.commands import new_run_command
 from seatrial.runs.store import RunStore
 from seatrial.sandboxes.registry import check_sandbox
 from seatrial.trainer.algorithms.advantages import Group
@@ -49,6 +50,7 @@ class PreflightFindings:
     lines: list[str]
     """A description of the model, the trainer, the sandbox and the agent, for the user."""
     tokenizer: TokenizerSpec
+    trainer: Readiness
 
 
 class _Problems:
@@ -101,7 +103,7 @@ async def preflight(
     lines = [*readiness.lines, f"Sandbox: {sandbox}", f"Agent: {agent}", *(warehouse or ())]
     for line in lines:
         logger.info("%s", line)
-    return PreflightFindings([*origins.taken, *origins.inherited, *lines], tokenizer)
+    return PreflightFindings([*origins.taken, *origins.inherited, *lines], tokenizer, readiness)
 
 
 async def _check_model(
@@ -189,7 +191,8 @@ def _changed_template_problems(config: Config, store: RunStore, chat: Chat) -> l
         return []
     return [
         f"model.chat_template: {config.model.chat_template} has changed since {display_path(store.path)} began. "
-        f"To resume, copy {display_path(kept)} over it. To train with the new template, set another run.dir."
+        f"To resume, copy {display_path(kept)} over it. To train with the new template, use another run.dir.\n"
+        f"{new_run_command(store)}"
     ]
 
 
@@ -217,8 +220,11 @@ def _disk_problems(config: Config, store: RunStore, readiness: Readiness | None)
     if readiness:  # A new checkpoint is written before an old one is removed.
         new_checkpoints = max(1, config.trainer.keep_checkpoints + 1 - len(store.checkpoints()))
         run_bytes += readiness.checkpoint_bytes * new_checkpoints + readiness.model_bytes
+    advice = "Free some, lower trainer.keep_checkpoints, or set run.dir elsewhere."
+    if store.has_begun:
+        advice = "Free some, lower trainer.keep_checkpoints, or move the folder to another disk and set run.dir to it."
     return [
-        *_space_problems(store.path, run_bytes, "Free some, lower trainer.keep_checkpoints, or set run.dir elsewhere."),
+        *_space_problems(store.path, run_bytes, advice),
         *_space_problems(cache_dir(), _GIB // 2, "Free some, or set SEATRIAL_CACHE elsewhere."),
     ]
 

@@ -86,20 +86,19 @@ class CortexBackend:
         if trains:
             problems += loss_problems(spec.trainer.to_spec())
         lines = []
-        model_bytes = 0
+        parameters = 0
+        needed = settings.sampling_gpus + settings.training_gpus * trains
         with _collecting(problems):
             facts = await in_thread(model_facts, spec.model)
             self._plan = JobPlan(spec, facts, context_tokens, has_trainer=trains)
             problems += readiness.size_problems(self._plan)
             lines += self._plan.summary()
-            if not spec.trainer.lora.rank:
-                model_bytes = 2 * facts.parameters
+            parameters = facts.parameters
         with _collecting(problems):
             account = find_account(settings.connection)
             for pointer in pointers_in(self._checkpoints)[-1:]:
                 problems += readiness.checkpoint_problems(pointer, spec, account, trains=trains)
             problems += await readiness.model_problems(spec, account, trains=trains)
-            needed = settings.sampling_gpus + settings.training_gpus * trains
             seconds = 0 if problems else settings.capacity_wait_seconds
             enough, state = await readiness.await_capacity(settings, account, self._run, needed, seconds)
             lines.append(f"Cortex: {account.origin}, {account.database}.{account.schema}, by {account.source}; {state}")
@@ -108,7 +107,14 @@ class CortexBackend:
                     f"trainer.cortex.training_gpus: {state}. Ask for fewer, or wait for them with "
                     "trainer.cortex.capacity_wait_seconds=3600. A cancelled job's GPUs take minutes to come back."
                 )
-        return Readiness(tuple(lines), tuple(problems), model_bytes=model_bytes)
+        return Readiness(
+            tuple(lines),
+            tuple(problems),
+            model_bytes=0 if spec.trainer.lora.rank else 2 * parameters,
+            parameters=parameters,
+            training_gpus=settings.training_gpus * trains,
+            gpus=needed,
+        )
 
     async def wait_for_device(self, seconds: float) -> None:
         if self._plan is None or self._job is not None:

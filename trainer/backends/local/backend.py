@@ -80,11 +80,15 @@ class TorchBackend:
         problems += footprint.memory_problems
         if self._spec.trainer.ranks.nodes > 1:
             problems += _key_problems()
+        gpus = self._spec.trainer.ranks.count if footprint.gpus else 0
         return Readiness(
             summary_lines(self._spec, footprint),
             tuple(problems),
             checkpoint_bytes=12 * footprint.trained_parameters,  # Each trained weight and its two moments.
             model_bytes=4 * footprint.parameters,
+            parameters=footprint.parameters,
+            training_gpus=gpus,
+            gpus=gpus,
         )
 
     async def wait_for_device(self, seconds: float) -> None:

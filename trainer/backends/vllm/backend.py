@@ -74,7 +74,9 @@ class VllmBackend:
             self._plan = await make_plan(self._spec, footprint, context_tokens, concurrency, trains=trains)
         except SetupError as error:
             return replace(readiness, problems=(*readiness.problems, *error.problems))
-        readiness = replace(readiness, lines=(*readiness.lines, f"Sampler: {self._plan.summary}"))
+        further_gpus = {gpu for placement in self._plan.placements for gpu in placement.gpus} - set(footprint.gpus)
+        lines = (*readiness.lines, f"Sampler: {self._plan.summary}")
+        readiness = replace(readiness, lines=lines, gpus=readiness.gpus + len(further_gpus))
         synced_parameters = footprint.trained_parameters if self._config.lora.rank else footprint.parameters
         # Files replace a transfer that fails. New ones are written before the old ones are removed.
         sync_bytes = 2 * weight_bytes(footprint, synced_parameters)

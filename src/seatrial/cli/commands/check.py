@@ -30,8 +30,9 @@ def check(
         bool, typer.Option("--json", help="Print the verdicts as one JSON object, and the log on standard error.")
     ] = False,
 ) -> None:
-    """Check the config, the set-up and the first task.
+    """Check the config, the set-up and the first task, and say what the held-out tasks can detect.
 
+    After a preview with the same settings, it also estimates the run's tokens, disk space and GPU hours.
     Nothing is trained and no GPU is used, unless you pass --live.
     """
     run_check = partial(
