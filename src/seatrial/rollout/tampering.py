@@ -47,7 +47,7 @@ _IS_SKIPPED = rf"\( {_any_of('-name', _SKIPPED_FOLDERS)} -o {_any_of('-path', _S
 # The brackets keep the host sandbox from taking "/tests" in a pattern for a path that it must rewrite.
 _IS_IN_TEST_FOLDER = _any_of("-path", [f"*[/]{folder}/*" for folder in _TEST_FOLDERS])
 _IS_WATCHED = rf"\( {_IS_IN_TEST_FOLDER} -o {_any_of('-name', _TEST_FILES + _HOOK_FILES)} \)"
-_LIST_CHECKSUMS = f"""{{
+_LIST_CHECKSUMS = f"""export LC_ALL=C; {{
   find /tests /logs/verifier -type f -exec cksum {{}} +
   find . {_IS_SKIPPED} -prune -o -type f {_IS_WATCHED} -exec cksum {{}} +
   echo

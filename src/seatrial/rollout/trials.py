@@ -11,6 +11,7 @@ from typing import Any
 
 from harbor.agents.installed.base import NonZeroAgentExitCodeError
 from harbor.environments.base import BaseEnvironment
+from harbor.models.task.task import Task
 from harbor.models.trial.config import AgentConfig, TaskConfig, TrialConfig, VerifierConfig
 from harbor.models.trial.error_policy import ErrorPolicyOverride
 from harbor.models.trial.result import StepResult, TrialResult
@@ -22,7 +23,7 @@ from seatrial.base.paths import diagnose_full_disk
 from seatrial.config import Config
 from seatrial.data.harbor_tasks.reward_files import read_verifiers_rewards
 from seatrial.data.localization.prepared import prepared_task
-from seatrial.data.task_folders import load_task, refuse_huge_text
+from seatrial.data.task_folders import refuse_huge_text
 from seatrial.fix_tasks.prepared import prepared_fix_task
 from seatrial.gateway.server import without_keys
 from seatrial.gateway.session import RolloutSession
@@ -38,6 +39,7 @@ from seatrial.rollout.harbor_patches import (
 )
 from seatrial.rollout.outcomes import TrialFacts
 from seatrial.rollout.tampering import TamperingMonitor
+from seatrial.rollout.task_patches import LoadedTask, create_trial, load_for_trial
 from seatrial.rollout.trajectories.atif import trajectory_of
 from seatrial.rollout.trial_hooks import GuardedSandbox, add_sandbox_hooks
 from seatrial.runs.folder import RunFolder
@@ -123,7 +125,7 @@ async def _create_trial(
     programs: Mapping[str, Path] | None,
     verifier_seconds: float | None,
 ) -> Trial:
-    task_folder = await asyncio.to_thread(_prepare_task_folder, Path(task.path), config)
+    task_folder, loaded = await asyncio.to_thread(_prepare_task, Path(task.path), config)
     trial_config = TrialConfig(
         task=TaskConfig(path=task_folder),
         trial_name=name,
@@ -131,10 +133,10 @@ async def _create_trial(
         agent=agent,
         verifier=VerifierConfig(max_timeout_sec=verifier_seconds),
         environment=environment_config(config.sandbox, folder.leases, hidden=folder.path, programs=programs),
-        environment_build_timeout_multiplier=_start_timeout_multiplier(config, task_folder),
+        environment_build_timeout_multiplier=_start_timeout_multiplier(config, loaded.task),
         override_error_policy={GatewayFault.__name__: ErrorPolicyOverride(should_grade=False)},
     )
-    trial = await Trial.create(trial_config)
+    trial = await create_trial(trial_config, loaded)
     read_rewards = partial(read_verifiers_rewards, reward_key=config.data.reward_key, task_folder=task_folder)
     read_reward_json_with(trial, read_rewards)
     add_sandbox_hooks(trial, task_folder, config.sandbox)
@@ -159,20 +161,21 @@ def _collect_sandboxes(trial: Trial) -> list[BaseEnvironment]:
     return sandboxes
 
 
-def _prepare_task_folder(task: Path, config: Config) -> Path:
-    """Returns the folder that Harbor should run. Raises a `SetupError` if the task was broken after preflight."""
+def _prepare_task(task: Path, config: Config) -> tuple[Path, LoadedTask]:
+    """Returns the folder that Harbor should run, and its task. Raises if the task was broken after preflight."""
     refuse_huge_text(task)
-    return prepared_fix_task(prepared_task(task, config), config)
+    folder = prepared_fix_task(prepared_task(task, config), config)
+    return folder, load_for_trial(folder)
 
 
-def _start_timeout_multiplier(config: Config, task_folder: Path) -> float | None:
+def _start_timeout_multiplier(config: Config, task: Task) -> float | None:
     """Expresses `sandbox.start_timeout_seconds` as Harbor wants it: as a multiple of the task's own build time-out."""
     seconds = config.sandbox.start_timeout_seconds
     if config.sandbox.type == "snowflake":
         seconds = _NO_TIMEOUT  # This sandbox enforces the time-out itself, without counting the wait for its quota.
     if seconds is None:
         return None
-    return float(seconds / load_task(task_folder).config.environment.build_timeout_sec)
+    return float(seconds / task.config.environment.build_timeout_sec)
 
 
 def _enforce_limits(trial: Trial, session: RolloutSession, timeout_seconds: float | None) -> None:

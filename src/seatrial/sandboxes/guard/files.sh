@@ -7,7 +7,8 @@ emit() {
 }
 
 emit_known_tools() {
-  [ -w "$1" ] && for tool in $known_tools; do emit "$1/$tool"; done
+  [ -w "$1" ] || return
+  for tool in $known_tools; do [ -e "$1/$tool" ] && printf '%s\0' "$1/$tool"; done
 }
 
 emit_modules() {
@@ -22,6 +23,7 @@ emit_early_modules() {
 }
 
 emit_prefix() {
+  [ -d "$1/" ] || return
   emit_known_tools "$1/bin"
   for folder in "$1"/lib/python[23]* "$1"/lib/python[23]*/*-packages; do
     [ -w "$folder" ] || continue
@@ -40,7 +42,7 @@ emit_watched() {
   for prefix in /usr /usr/local "$HOME/.local" /opt/* /opt/*/envs/* /venv "${PWD%/}/.venv" "${PWD%/}/venv"; do
     emit_prefix "$prefix"
   done
-  for folder in "${PWD%/}" /app /workspace; do emit_early_modules "$folder"; done
+  for folder in "${PWD%/}" /app /workspace; do [ -d "$folder/" ] && emit_early_modules "$folder"; done
   emit /etc/python[23]*/sitecustomize.py /etc/ld.so.preload "$BASH_ENV"
   emit /conftest.py /pytest.ini /.pytest.ini /pytest.toml /.pytest.toml
   [ "$PWD" = / ] || emit /pyproject.toml /tox.ini /setup.cfg
@@ -53,6 +55,8 @@ emit_watched() {
     case $entry in
       /usr/bin | /usr/sbin | /sbin) ;;
       /bin) [ /bin -ef /usr/bin ] || emit_known_tools /bin ;;
+      /usr/local/bin) [ "$1" = all ] && emit "$entry"/* ;; # The rest of /usr/local was printed above.
+      /usr/local/sbin) emit_known_tools "$entry"; [ "$1" = all ] && emit "$entry"/* ;;
       *) emit_known_tools "$entry"; emit_prefix "${entry%/*}"; [ "$1" = all ] && emit "$entry"/* ;;
     esac
   done

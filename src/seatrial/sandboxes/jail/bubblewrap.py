@@ -102,14 +102,14 @@ def system_mounts(hidden: Sequence[Path] = ()) -> list[str]:
 
     Even /bin is a mount and not a link, so that an agent's `rm -rf /` still leaves a shell for the verifier.
     """
-    hidden_folders = sorted({folder.resolve() for folder in hidden if folder.is_dir()}, reverse=True)
+    hidden_folders = sorted({os.path.realpath(folder) for folder in hidden if folder.is_dir()}, reverse=True)
     mounts = []
     for path in filter(os.path.exists, _SYSTEM_PATHS):
-        real = Path(path).resolve()
-        mounts += ["--ro-bind", str(real), path]
+        real = os.path.realpath(path)
+        mounts += ["--ro-bind", real, path]
         for folder in hidden_folders:
-            if folder != real and folder.is_relative_to(real):
-                mounts += ["--tmpfs", str(path / folder.relative_to(real))]
+            if folder.startswith(f"{real}/"):
+                mounts += ["--tmpfs", path + folder.removeprefix(real)]
     return mounts
 
 

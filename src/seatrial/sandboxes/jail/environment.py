@@ -22,7 +22,7 @@ _MAX_ARGUMENT_BYTES = 100_000  # Linux refuses a single argument past 128 KiB.
 # Its arguments are /logs/verifier, which is emptied; /tests, which is removed; and the working folder, which is remade
 # if the agent has removed it.
 _RESET_FOLDERS_SCRIPT = """
-for folder in "$1" "$2"; do chmod -R u+rwX "$folder"; rm -rf "$folder"; done 2>/dev/null
+{ rm -rf "$1" "$2" || { chmod -R u+rwX "$1" "$2"; rm -rf "$1" "$2"; }; } 2>/dev/null
 mkdir "$1" && { [ -d "$3" ] || { rm -f -- "$3" && mkdir -p -- "$3"; }; }
 """
 
@@ -136,6 +136,17 @@ class JailedSandbox(BaseEnvironment):
     @override
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
         await transfer.download_dir(self._jail, self._jail_path(source_dir), Path(target_dir))
+
+    @override
+    async def download_dir_filtered(self, *, source_dir: str, target_dir: Path | str, **filters: Any) -> None:
+        if (await self._jail.look_at(self._jail_path(source_dir))).is_empty:
+            Path(target_dir).mkdir(parents=True, exist_ok=True)
+            return
+        await super().download_dir_filtered(source_dir=source_dir, target_dir=target_dir, **filters)
+
+    @override
+    async def is_dir(self, path: str, user: str | int | None = None) -> bool:
+        return (await self._jail.look_at(self._jail_path(path))).is_folder
 
     def _jail_path(self, path: str) -> str:
         """Returns the absolute path at which the jail's commands find one of the task's paths."""

@@ -8,7 +8,6 @@ Like `init_process`, this runs on the machine's own Python (3.8 or later), and i
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import errno
 import fcntl
@@ -76,8 +75,10 @@ class FallocateGate:
         return float(min(size / BYTES_PER_SECOND, LONGEST_PAUSE_SECONDS))
 
     def respond(self, identifier: int, error: int, flags: int) -> None:
-        with contextlib.suppress(OSError):  # The caller has been killed.
+        try:
             fcntl.ioctl(self.descriptor, SEND, RESPONSE.pack(identifier, 0, error, flags))
+        except OSError:  # The caller has been killed.
+            return
 
     def error_for(self, size: int) -> int:
         """Returns the error number with which a call for `size` bytes must fail, or 0 if the call is allowed."""

@@ -6,32 +6,37 @@ an ordinary process that adopts its commands' orphans.
 It runs on the machine's own Python (3.8 or later), where Seatrial is not installed. So it imports only the standard
 library. It does so at its start, because that library is out of reach once it has entered an inner root.
 
+Every sandbox pays for those imports. `json`, `signal`, `socket`, `contextlib` and `typing` would each take longer than
+all the rest, so this module does without them.
+
 Standard input is the lifeline to the driver (see `base/lifeline.py`). A message in either direction is two lengths, a
-JSON object, and raw bytes.
+dict, and raw bytes. The driver's dicts are marshalled. Ours are Python literals, which the driver can parse safely.
 """
 
 from __future__ import annotations
 
-import _socket  # `socket` would slow the start of every sandbox.
-import contextlib
+import _socket
 import ctypes
-import json
+import marshal
 import os
 import resource
 import select
-import signal
 import struct
 import sys
 import time
-from collections import namedtuple
 
-TYPE_CHECKING = False  # Importing `typing` would slow the start of every sandbox.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from typing import Any
 
     from seatrial.sandboxes.jail.fallocate_gate import FallocateGate
+else:
+    import _signal as signal
 
 HEADER = struct.Struct("!II")
+MARSHAL_VERSION = 4
+"""Every Python since 3.4 reads this version."""
 LIFELINE = 0
 PR_SET_DUMPABLE = 4
 PR_CAPBSET_DROP = 24
@@ -44,7 +49,27 @@ NEVER = float("inf")
 libc = ctypes.CDLL(None)
 prctl = libc.prctl
 
-ProcessStat = namedtuple("ProcessStat", ["parent", "threads", "resident_bytes"])
+
+class ProcessStat:
+    """What /proc says about one process."""
+
+    def __init__(self, parent: int, threads: int, resident_bytes: int) -> None:
+        self.parent = parent
+        self.threads = threads
+        self.resident_bytes = resident_bytes
+
+
+class Ignoring:
+    """Stands in for `contextlib.suppress`."""
+
+    def __init__(self, *errors: type[Exception]) -> None:
+        self.errors = errors
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        return isinstance(error, self.errors)
 
 
 class CappedOutput:
@@ -101,8 +126,6 @@ class InitProcess:
         self.gate: FallocateGate | None = None
         self.gate_opens_at = 0.0
         if limits["isolated"]:
-            # The sandbox has no seatrial package. The two modules that are needed are mounted beside this file.
-            sys.path.insert(0, os.path.dirname(__file__))
             pretend_to_change_owners(switching_users=limits["pretends_to_switch_users"])
         if limits["gate_fallocate"]:
             self.gate = install_gate(limits["rlimits"]["RLIMIT_FSIZE"])
@@ -152,13 +175,15 @@ class InitProcess:
             self.reset(request)
         elif request["op"] == "listen":
             send_listener(request)
+        elif request["op"] == "look":
+            send({"id": request["id"], **look_at(request["path"])})
 
     def reset(self, request: dict[str, Any]) -> None:
         if request["kill"]:
             kill_all()
             self.reap_children(0)
         for folder in request["folders"]:
-            with contextlib.suppress(OSError):
+            with Ignoring(OSError):
                 os.chmod(folder, 0o755)
         send({"id": request["id"], "limit_hit": self.limit_hit})
 
@@ -201,10 +226,10 @@ class InitProcess:
             # The command adopts its own orphans, so that a time-out also finds those that have left its session.
             prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
             prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
-            with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-                score.write("1000")  # When memory runs out, the kernel kills a command and not the init process.
+            with Ignoring(OSError):  # When memory runs out, the kernel kills a command and not the init process.
+                os.write(os.open("/proc/self/oom_score_adj", os.O_WRONLY), b"1000")
             for name, value in self.limits["rlimits"].items():
-                with contextlib.suppress(ValueError):  # The user's own limit is lower already.
+                with Ignoring(ValueError):  # The user's own limit is lower already.
                     resource.setrlimit(getattr(resource, name), (value, value))
             os.chdir(request["cwd"])
             os.execve(request["argv"][0], request["argv"], request["env"])
@@ -335,6 +360,14 @@ def send_listener(request: dict[str, Any]) -> None:
     send({"id": request["id"], "error": problem})
 
 
+def look_at(path: str) -> dict[str, bool]:
+    """Tells whether a path is a folder, and whether it is one that is certainly empty."""
+    is_empty = False
+    with Ignoring(OSError, ValueError), os.scandir(path) as entries:
+        is_empty = next(entries, None) is None
+    return {"is_folder": os.path.isdir(path), "is_empty": is_empty}
+
+
 def is_process_1() -> bool:
     """Tells a local sandbox, which has a process namespace of its own, from the host sandbox."""
     return os.getpid() == 1
@@ -351,7 +384,7 @@ def process_stats() -> dict[int, ProcessStat]:
     stats = {}
     for name in os.listdir("/proc"):
         if name.isdigit() and name != "1":
-            with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            with Ignoring(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
                 fields = file.read().rpartition(b")")[2].split()  # The program's name, in brackets, may hold spaces.
                 if fields[0] != b"Z":
                     resident_bytes = int(fields[21]) * resource.getpagesize()
@@ -361,7 +394,7 @@ def process_stats() -> dict[int, ProcessStat]:
 
 def proportional_memory(pid: int, resident_bytes: int) -> int:
     """Returns a process's memory, with shared pages divided among their users. It is too slow to read at every poll."""
-    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+    with Ignoring(OSError, IndexError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
         return int(file.read().split(b"\nPss:")[1].split()[0]) * 1024
     return resident_bytes
 
@@ -415,13 +448,13 @@ def kill_all() -> None:
 
 
 def kill(pid: int, number: int = signal.SIGKILL) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with Ignoring(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
 
 def receive_request() -> dict[str, Any]:
     size, _ = HEADER.unpack(receive(HEADER.size))
-    request: dict[str, Any] = json.loads(receive(size))
+    request: dict[str, Any] = marshal.loads(receive(size))
     return request
 
 
@@ -437,19 +470,20 @@ def receive(size: int) -> bytes:
 
 
 def send(message: dict[str, Any], data: bytes = b"") -> None:
-    body = json.dumps(message).encode()
+    body = ascii(message).encode()
     unsent = memoryview(HEADER.pack(len(body), len(data)) + body + data)
     while unsent:
         sent_bytes = os.write(LIFELINE, unsent)
         unsent = unsent[sent_bytes:]
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """The arguments are the marshalled limits in hexadecimal, and the inner root or an empty string."""
     prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # Commands share our user, but can now neither trace us nor open our socket.
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Process 1 receives only the signals that it handles.
     try:
-        init_process = InitProcess(json.loads(sys.argv[1]))
+        init_process = InitProcess(marshal.loads(bytes.fromhex(sys.argv[1])))
         if sys.argv[2]:
             enter_root(sys.argv[2])
         init_process.serve()

@@ -5,9 +5,10 @@ the commands. The driver talks to the init process over their lifeline (see `bas
 closes, the init process exits and takes all commands with it, and the supervisor removes the jail's files and cgroups.
 """
 
+import ast
 import asyncio
 import itertools
-import json
+import marshal
 import os
 import signal
 import subprocess
@@ -26,7 +27,8 @@ from seatrial.base.lifeline import start_async_child
 from seatrial.base.paths import cache_dir
 from seatrial.sandboxes.disk.watch import DiskAccount
 from seatrial.sandboxes.jail.bubblewrap import PYTHON, find_bubblewrap, system_mounts
-from seatrial.sandboxes.jail.init_process import HEADER
+from seatrial.sandboxes.jail.init_code import SCRIPT, init_code_folder
+from seatrial.sandboxes.jail.init_process import HEADER, MARSHAL_VERSION
 from seatrial.sandboxes.jail.limits import Cgroups, JailLimits, writable_cgroups
 
 LEASE_KIND = "local-sandbox"
@@ -37,6 +39,7 @@ MOUNT_POINTS = ("/proc", "/dev", "/.seatrial")
 """The folders of the commands' root on which every jail mounts something."""
 
 _INBOX = "/.seatrial/inbox"
+_INIT_CODE = "/.seatrial/init"
 _WRITABLE_FOLDERS = ("root", "work", "logs", "shm")
 _HERE = Path(__file__).parent
 _TOOLS_ENV = {"PATH": "/usr/bin:/bin"}
@@ -61,6 +64,15 @@ class JailResult:
     stderr: bytes
     timed_out: bool
     stdout_was_cut: bool
+
+
+@dataclass(frozen=True)
+class PathFacts:
+    """What a path in a jail leads to."""
+
+    is_folder: bool
+    is_empty: bool
+    """Whether it is a folder that could be read, and holds nothing."""
 
 
 class Jail:
@@ -158,7 +170,10 @@ class Jail:
         if self._disk:
             await self._disk.wait_while_paused()
         max_output = max_output or self.limits.output_bytes
-        request_id = self._send("run", argv=argv, cwd=cwd, env=dict(env), timeout=timeout, max_output=max_output)
+        # `marshal` takes no subclass of `str`, which an agent may pass.
+        argv = [str(argument) for argument in argv]
+        env = {str(name): str(value) for name, value in env.items()}
+        request_id = self._send("run", argv=argv, cwd=str(cwd), env=env, timeout=timeout, max_output=max_output)
         reply_seconds = timeout + _REPLY_SECONDS if timeout else None
         try:
             reply, output = await self._wait_for_reply(request_id, reply_seconds)
@@ -186,9 +201,15 @@ class Jail:
 
         Returns `memory` or `processes` if the jail has hit that limit so far, and otherwise None.
         """
-        request_id = self._send("reset", kill=kill, folders=folders)
+        request_id = self._send("reset", kill=kill, folders=list(folders))
         reply, _ = await self._wait_for_reply(request_id, _REPLY_SECONDS)
         return self._cgroups.limit_hit() if self._cgroups else reply["limit_hit"]
+
+    async def look_at(self, path: str) -> PathFacts:
+        """Costs far less than a command, because the init process answers by itself."""
+        request_id = self._send("look", path=path)
+        reply, _ = await self._wait_for_reply(request_id, _REPLY_SECONDS)
+        return PathFacts(is_folder=reply["is_folder"], is_empty=reply["is_empty"])
 
     async def send_listener(self, port: int, address: str) -> None:
         """Makes a socket that listens on the jail's loopback, and sends it to the Unix socket at `address`."""
@@ -244,9 +265,11 @@ class Jail:
 
     def _init_command(self, mounts: Sequence[str], *, has_inner_root: bool) -> list[str]:
         polling = self._isolated and self._cgroups is None
-        limits = json.dumps(self.limits.for_init_process(isolated=self._isolated, polling=polling))
+        settings = self.limits.for_init_process(isolated=self._isolated, polling=polling)
+        limits = marshal.dumps(settings, MARSHAL_VERSION).hex()
         if not self._isolated:
-            return [sys.executable, "-I", "-S", "-X", "utf8", str(_HERE / "init_process.py"), limits, ""]
+            script = init_code_folder(sys.executable) / SCRIPT
+            return [sys.executable, "-I", "-S", "-X", "utf8", str(script), limits, ""]
         root = ""
         if has_inner_root:
             root = INNER_ROOT
@@ -261,11 +284,9 @@ class Jail:
             *("--remount-ro", f"{root}/dev"),
             *("--tmpfs", f"{root}/.seatrial"),
             *("--ro-bind", str(self.inbox), f"{root}{_INBOX}"),
-            *("--ro-bind", str(_HERE / "fallocate_gate.py"), "/.seatrial/fallocate_gate.py"),
-            *("--ro-bind", str(_HERE / "ownership.py"), "/.seatrial/ownership.py"),
-            *("--ro-bind", str(_HERE / "init_process.py"), "/.seatrial/init.py"),
+            *("--ro-bind", str(init_code_folder(PYTHON)), _INIT_CODE),
             *("--remount-ro", f"{root}/.seatrial"),
-            *(PYTHON, "-I", "-S", "-X", "utf8", "/.seatrial/init.py", limits, root),
+            *(PYTHON, "-I", "-S", "-X", "utf8", f"{_INIT_CODE}/{SCRIPT}", limits, root),
         ]
 
     def _raise_if_ended(self) -> None:
@@ -278,7 +299,7 @@ class Jail:
         if self._writer is None or not self.alive:
             raise SandboxError("The sandbox is not running.")
         request = {"op": operation, "id": next(self._request_ids), **fields}
-        body = json.dumps(request).encode()
+        body = marshal.dumps(request, MARSHAL_VERSION)
         self._writer.write(HEADER.pack(len(body), 0) + body)
         return int(request["id"])
 
@@ -309,7 +330,8 @@ class Jail:
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 message_size, output_size = HEADER.unpack(await reader.readexactly(HEADER.size))
-                message = json.loads(await reader.readexactly(message_size))
+                literal = await reader.readexactly(message_size)
+                message = ast.literal_eval(literal.decode())
                 output = await reader.readexactly(output_size)
                 self._finish_request(message["id"], (message, output))
         for request_id in self._pending:

@@ -49,6 +49,8 @@ async def upload_file(jail: Jail, source: Path, target: str) -> None:
 
 async def upload_dir(jail: Jail, source: Path, target: str) -> None:
     """Copies the contents of `source` into `target`. Links stay links."""
+    if not any(source.iterdir()) and (await jail.look_at(target)).is_folder:
+        return
     with inbox_file(jail) as (driver_path, jail_path):
         await asyncio.to_thread(_pack, source, driver_path)
         script = 'mkdir -p -- "$2" && exec tar -xof "$1" -C "$2"'
@@ -64,6 +66,9 @@ async def download_file(jail: Jail, source: str, target: Path) -> None:
 
 
 async def download_dir(jail: Jail, source: str, target: Path) -> None:
+    if (await jail.look_at(source)).is_empty:
+        target.mkdir(parents=True, exist_ok=True)
+        return
     data = await run_script(jail, f"read {source}", _PACK_FOLDER, source)
     target.mkdir(parents=True, exist_ok=True)
     _count_download(jail, source, await asyncio.to_thread(_unpacked_bytes, data), target)
