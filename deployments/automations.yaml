@@ -25,4 +25,6 @@ automations:
     actions:
       - type: change-flow-run-state
         state: CRASHED
-        message: No heartbeat for 10 minutes. Retry resumes the run.
+        message: >-
+          No heartbeat for 10 minutes. Retry resumes a deployed run. The artifact seatrial-folder has a command that
+          resumes any training run.

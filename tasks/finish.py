@@ -2,10 +2,6 @@
 
 import asyncio
 import logging
-from typing import Any
-
-from prefect.client.schemas.objects import State
-from prefect.states import Crashed
 
 from seatrial.base.errors import SeatrialError
 from seatrial.driver.cleanup import known_runs, sweep, sweep_cache
@@ -14,7 +10,7 @@ from seatrial.runs.schedules.series import Series
 from seatrial.tasks.support import dashboard
 from seatrial.tasks.support.artifacts import write_artifact
 from seatrial.tasks.support.context import current_components, current_run
-from seatrial.tasks.support.dead_runs import sweep_with_secrets
+from seatrial.tasks.support.dead_runs import crash_of, sweep_with_secrets
 from seatrial.tasks.support.stage import stage
 from seatrial.training.lineage.best_model import is_best, mark_if_best
 from seatrial.training.publishing import closing_summary, save_final_model
@@ -38,7 +34,7 @@ async def publish() -> None:
             await asyncio.to_thread(series.prune, run.config.run.keep_scheduled)
     for line in lines:
         logger.info("%s", line)
-    await write_artifact("summary", lines)
+    await dashboard.show_summary(run.store, lines)
     dashboard.emit_run_event(run.store, "model.published", {"step": run.store.steps_done(), "best": is_best(run.store)})
 
 
@@ -50,13 +46,12 @@ async def cleanup() -> None:
 @stage("sweep dead runs")
 async def sweep_dead_runs(dry_run: bool) -> list[str]:
     """Releases the leases of this machine's dead runs. Returns a line for each lease and each live run."""
-    crashed: State[Any] = Crashed(message="Its process died. Retry resumes the run.")
     results = []
     for folder in known_runs():
         if dry_run:
             results.append(await asyncio.to_thread(sweep, folder, dry_run=True))
         else:
-            results.append(await sweep_with_secrets(folder, crashed))
+            results.append(await sweep_with_secrets(folder, crash_of(folder)))
     if not dry_run:
         await asyncio.to_thread(sweep_cache)
     lines = [line for result in results for line in result.lines(dry_run=dry_run)]

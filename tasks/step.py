@@ -9,11 +9,10 @@ from typing import Any
 
 from seatrial.reporting.step_log import log_step
 from seatrial.tasks.support import dashboard
-from seatrial.tasks.support.artifacts import write_artifact
 from seatrial.tasks.support.context import current_components, current_run
 from seatrial.tasks.support.stage import stage
 from seatrial.trainer.protocols import Metrics
-from seatrial.training.evaluation import describe_evaluation, evaluate_tasks
+from seatrial.training.evaluation import evaluate_tasks
 from seatrial.training.steps import prune_old_trials, record_step
 
 logger = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ async def record(step: int, trainer_metrics: Metrics) -> None:
     await dashboard.refresh(run.store, config.trainer.max_training_steps)
 
 
-@stage("evaluate")
+@stage("evaluate", run_name="evaluate step-{step}")
 async def evaluate(step: int, version: int) -> dict[str, Any]:
     """Scores the weights after `version` of this run's updates, and records the result under `step`."""
     run = current_run()
@@ -71,7 +70,6 @@ async def evaluate(step: int, version: int) -> dict[str, Any]:
     await components.weights.reach(version)
     metrics = await evaluate_tasks(run.config, run.store, components.pool, components.tasks.eval, step)
     await run.outputs.refresh()
-    await write_artifact("evaluation", [describe_evaluation(metrics)])
     dashboard.emit_run_event(run.store, "evaluation.completed", metrics)
     await dashboard.refresh(run.store, run.config.trainer.max_training_steps)
     return metrics

@@ -4,6 +4,7 @@ In a terminal, Prefect reports its first import and the first flow that is defin
 import our flows without that.
 """
 
+import functools
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +28,7 @@ with _without_analytics():
 
     from seatrial.flows.support.cancellation import cancellable
     from seatrial.flows.support.hooks import release_leases
+    from seatrial.flows.support.ui.labels import label_step, name_from_parameters
 
 
 def flow[**P, R](name: str, **options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
@@ -41,9 +43,16 @@ def flow[**P, R](name: str, **options: Any) -> Callable[[Callable[P, R]], Flow[P
 
 def run_flow[**P, R](name: str) -> Callable[[Callable[P, Awaitable[R]]], Flow[P, Awaitable[R]]]:
     """Defines a flow that opens a run folder. A stop ends it as cancelled, and its hooks release its leases."""
-    return lambda body: flow(name, on_cancellation=[release_leases], on_crashed=[release_leases])(cancellable(body))
+    hooks = {"on_cancellation": [release_leases], "on_crashed": [release_leases]}
+    return lambda body: flow(name, flow_run_name=name_from_parameters, **hooks)(cancellable(body))
 
 
 def step_flow[**P, R](body: Callable[P, Awaitable[R]]) -> Flow[P, Awaitable[R]]:
     """Defines the subflow of one training step, which takes the step's number as `step`."""
-    return flow("seatrial-step", flow_run_name="step-{step}")(cancellable(body))
+
+    @functools.wraps(body)
+    async def tagged(*args: P.args, **kwargs: P.kwargs) -> R:
+        await label_step()
+        return await body(*args, **kwargs)
+
+    return flow("seatrial-step", flow_run_name="step-{step}")(cancellable(tagged))

@@ -52,7 +52,7 @@ def embedded_server(variables: dict[str, str], home: Path, password: str, ui_por
     }
     if ui_port is not None:
         command.append("ui")
-        env |= _ui_variables(url, home)
+        env |= _ui_variables(home)
     server_log(home).write_text("")
     keep_private(home)
     write_password(password_path, password)
@@ -76,11 +76,12 @@ def _listen(port: int | None) -> socket.socket:
         ) from None
 
 
-def _ui_variables(url: str, home: Path) -> dict[str, str]:
+def _ui_variables(home: Path) -> dict[str, str]:
     return {
         "PREFECT_UI_ENABLED": "1",
         "PREFECT_SERVER_UI_ENABLED": "1",
-        "PREFECT_SERVER_UI_API_URL": url,
+        # The browser calls the API at whatever host and port it loaded the page from, so a forwarded port works.
+        "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "seatrial-ui"),
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "0",
         # If concurrency slots were kept in memory, a run would lose its slot in a restart, and Prefect would end it.

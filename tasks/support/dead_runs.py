@@ -2,18 +2,30 @@
 
 import asyncio
 import os
+import shlex
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from prefect.client.schemas.objects import State
+from prefect.states import Crashed
 
 from seatrial.base.errors import SetupError
 from seatrial.base.files import read_json
 from seatrial.driver.cleanup import SweepResult, sweep
-from seatrial.runs.folder import RunFolder
+from seatrial.runs.folder import SIDE_RUNS, RunFolder
 from seatrial.tasks.support.secrets import load_secrets
 from seatrial.tasks.support.states import finish_flow_run
+
+
+def crash_of(folder: RunFolder) -> State[Any]:
+    """The final state for the flow run of a dead run."""
+    if folder.path.parent.name == SIDE_RUNS:
+        return Crashed(message="Its process died.")
+    command = shlex.join(["seatrial", "run", str(folder.path / "config.json")])
+    advice = f"press Retry if a deployment started it, or run this on {socket.gethostname()}: {command}"
+    return Crashed(message=f"Its process died. To resume the run, {advice}")
 
 
 async def sweep_with_secrets(folder: RunFolder, state: State[Any]) -> SweepResult:

@@ -40,13 +40,17 @@ def _recording(name: str) -> Iterator[None]:
         raise
 
 
-def stage[F: Callable[..., Any]](name: str, *, retries: int = len(BACKOFF_SECONDS)) -> Callable[[F], F]:
+def stage[F: Callable[..., Any]](
+    name: str, *, retries: int = len(BACKOFF_SECONDS), run_name: str | None = None
+) -> Callable[[F], F]:
     """Defines a Prefect task that records its name in the run folder, and is retried after a transient fault.
 
     The run folder alone decides what is skipped, so Prefect neither caches nor stores a result.
+    `run_name` is the name that the UI shows, in which `{argument}` stands for an argument's value.
     """
     decorator: Any = task(
         name=name,
+        task_run_name=run_name,
         retries=retries,
         retry_delay_seconds=BACKOFF_SECONDS[:retries],
         retry_jitter_factor=0.2,

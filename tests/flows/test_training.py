@@ -1,6 +1,7 @@
 """The whole flow, on a tiny model: real Prefect, Harbor, sandboxes, gateway and trainer."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -98,16 +99,21 @@ def test_prefect_has_each_stage_and_nothing_large(finished, prefect_url):
         "provision",
         "roll out",
         "update",
-        "evaluate",
+        "evaluate step-4",
         "publish",
         "cleanup",
     }
-    assert eventually(lambda: wanted <= {each["name"][:-4] for each in read("task_runs", flow_runs=ours)})
+
+    def stages():
+        return {re.sub(r"-\w{3}$", "", each["name"]) for each in read("task_runs", flow_runs=ours)}
+
+    assert eventually(lambda: wanted <= stages())
+    assert run["name"] == "train run" and all("run:run" in each["tags"] for each in (run, *steps))
     logs = read("logs", logs={"flow_run_id": ours["id"]})
     assert any("eval/all/avg_score" in each["message"] for each in logs)
     assert not [each for each in logs if each["level"] > 20], "no hashing or serialisation warnings"
     stored = [run, *steps, *read("task_runs", flow_runs=ours), *logs]
-    stored += [each for each in read("artifacts", flow_runs=ours) if each["type"] != "image"]
+    stored += [each for each in read("artifacts", flow_runs=ours) if each["key"] != "seatrial-reward"]
     assert max(len(json.dumps(each)) for each in stored) < 5000 and "sk-seatrial" not in json.dumps(stored)
 
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -45,21 +46,41 @@ def serve(name: str, config: Path, overrides: Sequence[str], cron: str | None, z
     """Register the run's deployments, and run them from this process until it is interrupted."""
     _configure_prefect(console_level="INFO")
     from seatrial.flows.support import deployments
-    from seatrial.flows.support.server import embedded_password_file, prefect_api, ui_address
+    from seatrial.flows.support.server import prefect_api
 
     plan = deployments.DeploymentPlan(name, config, overrides, cron, zone)
     plan.deployments()  # Refuses a wrong name or schedule before a server starts.
 
     def announce() -> None:
         when = f"on the schedule {cron!r} ({zone or 'UTC'})" if cron else "when you press Run"
-        lines = [f"Serving seatrial-run/{name}, which trains {when}. Ctrl-C stops it.", f"UI: {ui_address()}"]
-        password_file = embedded_password_file()
-        if password_file:
-            lines.append(f"Log in with the password that this prints: cat {shlex.quote(str(password_file))}")
-        print("\n".join(lines), flush=True)
+        print(f"Serving seatrial-run/{name}, which trains {when}. Ctrl-C stops it.\n{_how_to_log_in()}", flush=True)
 
     with prefect_api(ui_port=port):
         asyncio.run(deployments.serve(plan, announce))
+
+
+def show_ui(port: int) -> None:
+    """Serve Prefect's UI for this user's runs until Ctrl-C. If the user has a server, only print its address."""
+    from prefect.settings import get_current_settings
+
+    from seatrial.flows.support.server import prefect_api
+
+    has_own_server = bool(get_current_settings().api.url)
+    with suppress(KeyboardInterrupt), prefect_api(ui_port=port):
+        print(_how_to_log_in(), flush=True)
+        if not has_own_server:
+            print("Ctrl-C stops the UI, and no run.", flush=True)
+            threading.Event().wait()
+
+
+def _how_to_log_in() -> str:
+    from seatrial.flows.support.server import embedded_password_file, ui_address
+
+    lines = [f"UI: {ui_address()}"]
+    password_file = embedded_password_file()
+    if password_file:
+        lines.append(f"Log in with the password that this prints: cat {shlex.quote(str(password_file))}")
+    return "\n".join(lines)
 
 
 def deploy(name: str, config: Path, overrides: Sequence[str], cron: str | None, zone: str | None, pool: str) -> None:

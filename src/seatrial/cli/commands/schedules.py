@@ -1,4 +1,4 @@
-"""The commands that train on a schedule: `serve` and `deploy`."""
+"""The commands that train on a schedule, `serve` and `deploy`, and `ui`, which shows runs in Prefect's UI."""
 
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +19,9 @@ Timezone = Annotated[str | None, typer.Option(help="The time zone of --cron, suc
 DeploymentName = Annotated[
     str | None, typer.Option(help="The name of the Prefect deployments. The default is the config file's name.")
 ]
+Port = Annotated[
+    int, typer.Option(min=0, max=65535, help="The port of Prefect's UI. It is ignored if PREFECT_API_URL is set.")
+]
 
 
 @commands.command()
@@ -28,9 +31,7 @@ def serve(
     cron: Cron = None,
     timezone: Timezone = None,
     name: DeploymentName = None,
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, help="The port of Prefect's UI. It is ignored if PREFECT_API_URL is set.")
-    ] = 4200,
+    port: Port = 4200,
 ) -> None:
     """Train on a schedule, with Prefect's UI.
 
@@ -57,6 +58,17 @@ def deploy(
     from seatrial.cli import launch
 
     launch.deploy(name or config.stem, _validated_path(config, overrides), overrides or [], cron, timezone, pool)
+
+
+@commands.command()
+def ui(port: Port = 4200) -> None:
+    """Show your runs in Prefect's UI, behind a password.
+
+    It works through a forwarded port, such as that of `ssh -L`.
+    """
+    from seatrial.cli import launch
+
+    launch.show_ui(port)
 
 
 def _validated_path(config: Path, overrides: list[str] | None) -> Path:
