@@ -115,30 +115,39 @@ def test_a_task_that_begins_to_teach_is_drawn_often_again():
 
 
 async def test_a_group_stops_if_its_first_members_agree_and_every_token_is_counted(tmp_path):
-    rewards = {0: [0, 0, 0, 0, 1, 1, 1, 1], 1: [1.5] * 8, 2: [0, 0, 0, 3] + [0] * 4, 3: [0, None] + [0] * 6, 4: [3] * 8}
+    rewards = {0: [0, 0, 0, 1, 1, 1, 1, 1], 1: [1.5] * 8, 2: [0, 0, 3] + [0] * 5, 3: [0, None] + [0] * 6}
     run = Run(tmp_path, tasks_of(3), reward=lambda each: rewards[int(each.name[1:8])][int(each.name[-2:])])
     ((groups, _, _),) = await run.steps(1)
-    assert [len(group) for group in groups] == [4, 4, 8, 8, 4]  # An error is no agreement. The fifth is the refill.
+    assert [len(group) for group in groups] == [3, 3, 8, 8]  # An error is no agreement.
     assert [name for group in groups for name in group] == run.store.episode_ids()
     metrics = await record_step(run.config, run.store, run.tasks, 1, {}, {"update_seconds": 0, "sync_seconds": 0})
-    assert (metrics["stopped_groups"], metrics["tokens_in_stopped_groups"]) == (3, 2 * 12)
-    assert (metrics["tokens_sampled"], metrics["tokens_discarded"]) == (2 * 27, 2)
+    assert (metrics["stopped_groups"], metrics["tokens_in_stopped_groups"]) == (2, 2 * 6)
+    assert (metrics["tokens_sampled"], metrics["tokens_discarded"]) == (2 * 21, 2)
 
 
 @pytest.mark.parametrize(
     ("settings", "sizes"),
     [
-        ({}, [4] * 8),
+        ({}, [3] * 11),
         ({"probe_size": 2}, [2] * 16),
         ({"probe_size": 99}, [8] * 4),
         ({"group_size": 2}, [2] * 4),
-        ({"max_tasks_per_step": 4}, [4] * 4),
-        ({"min_signal_groups": 1, "max_tasks_per_step": 11}, [4] * 11),
+        ({"max_tasks_per_step": 4}, [3] * 4),
+        ({"min_signal_groups": 1, "max_tasks_per_step": 14}, [3] * 14),
     ],
 )
 async def test_the_refill_spends_what_was_saved_within_the_cap(tmp_path, settings, sizes):
     ((groups, _, _),) = await Run(tmp_path, tasks_of(2, ["hard"]), **settings).steps(1)
     assert [len(group) for group in groups] == sizes
+
+
+@pytest.mark.parametrize(("teaching", "draws"), [(1, 18), (2, 8)])
+async def test_a_batch_is_refilled_only_if_under_a_quarter_of_its_groups_go_on(tmp_path, teaching, draws):
+    def reward(rollout):
+        return float(int(rollout.name[1:8]) < teaching and rollout.name.endswith("m00"))
+
+    ((groups, _, _),) = await Run(tmp_path, tasks_of(3), reward=reward, tasks_per_step=8).steps(1)
+    assert [len(group) for group in groups] == [8] * teaching + [3] * (draws - teaching)
 
 
 @pytest.mark.parametrize("staleness", [0, 2])

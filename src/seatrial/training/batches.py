@@ -19,6 +19,13 @@ from seatrial.trainer.turns import turns_for_training
 from seatrial.training.task_selection.curriculum import baseline_rewards, probe_agrees
 from seatrial.training.task_selection.selector import Draw, TaskSelector
 
+_THIN_SHARE = 0.25
+"""A batch is refilled if less than this share of its groups go on after their probe.
+
+AdamW's step is about as long for a small batch as for a large one. So once a batch has some signal, the saved rollouts
+teach more in a later step, on newer weights.
+"""
+
 
 class BatchCollector:
     """Collects each step's episodes into a batch record.
@@ -108,11 +115,14 @@ class BatchCollector:
         return self._rollout.group_size
 
     def _refills_needed(self, sizes: Sequence[int]) -> int:
-        """How many more draws would use up the rollouts that stopped groups have saved.
+        """How many more draws would use up the rollouts that stopped groups have saved, if the batch is thin.
 
         Only the step's first draws decide that, so that a step refills once. Each round waits for its slowest rollout.
         """
         planned = self._rollout.tasks_per_step
+        whole_groups = sizes[:planned].count(self._rollout.group_size)
+        if whole_groups >= _THIN_SHARE * planned:
+            return 0
         mean_size = sum(sizes[:planned]) / planned
         return round(planned * self._rollout.group_size / mean_size) - len(sizes)
 

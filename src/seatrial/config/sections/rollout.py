@@ -28,14 +28,14 @@ class RolloutConfig(Settings):
     """The most tasks that a step may draw to reach `rollout.min_signal_groups`, or to refill its batch under \
 `rollout.curriculum`. By default it is four times `rollout.tasks_per_step`."""
     curriculum: bool = False
-    """Draw the tasks whose rewards differ more often, stop a group whose first members all agree, and spend the saved \
-rollouts on further tasks. See docs/curriculum.md."""
+    """Draw the tasks whose rewards differ more often, stop a group whose first members all agree, and refill a \
+batch that is left with little signal. See docs/curriculum.md."""
     curriculum_from: Path | None = None
     """The folder of an earlier run, evaluation or preview, whose rewards the curriculum starts from. By default it is \
 the run in `run.continue_from`, if there is one."""
     probe_size: Annotated[int, Field(ge=2)] | None = None
     """With `rollout.curriculum`, how many members of a group run first. The others run only if these differ. By \
-default it is half of `rollout.group_size`, and at least 2."""
+default it is a third of `rollout.group_size`, and at least 2."""
     concurrency: PositiveInt = 32
     """The number of rollouts that run at the same time. Each has its own sandbox."""
     max_turns: PositiveInt = 10
@@ -80,7 +80,7 @@ counts only in the baseline."""
         """How many members of a group start at once: the probe under the curriculum, and otherwise all."""
         if not self.curriculum:
             return self.group_size
-        return min(self.group_size, self.probe_size or max(2, self.group_size // 2))
+        return min(self.group_size, self.probe_size or max(2, round(self.group_size / 3)))
 
     @field_validator("top_p")
     @classmethod
