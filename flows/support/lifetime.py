@@ -30,6 +30,7 @@ from seatrial.tasks.support import dashboard
 from seatrial.tasks.support.context import as_current_components, as_current_run
 from seatrial.tasks.support.secrets import load_secrets
 from seatrial.tasks.support.states import finish_flow_run
+from seatrial.trainer.protocols import Backend
 from seatrial.trainer.tokenizer import TokenizerSpec
 from seatrial.training.components import Components, build_components
 
@@ -38,7 +39,7 @@ _RUN_SETTINGS = CLIENT_SETTINGS | {name: value for name, value in SWITCHES.items
 
 
 @asynccontextmanager
-async def running(config: Config, *, completion_message: str) -> AsyncIterator[OpenRun]:
+async def running(config: Config, *, completion_message: str, backend: Backend | None = None) -> AsyncIterator[OpenRun]:
     """Opens the run for the stages of the current flow, and ends with the cleanup stage whatever happens."""
     log_to_prefect()
     isolate_trial_logs()
@@ -56,7 +57,7 @@ async def running(config: Config, *, completion_message: str) -> AsyncIterator[O
         await load_secrets(config.run.secrets)  # Before the watchdog starts, so that it has them too.
         flow_run_id = str(flow_run.id)
         listen = partial(listening_for_stops, flow_run=flow_run_id)
-        async with opened(config, completion_message, flow_run_id, listen) as run:
+        async with opened(config, completion_message, flow_run_id, listen, backend) as run:
             with as_current_run(run):
                 try:
                     await _mark_earlier_try_crashed(run.store.previous_flow_run, flow_run_id)

@@ -81,11 +81,12 @@ async def opened(
     completion_message: str,
     flow_run: str | None = None,
     listen_for_stops: Callable[[Stopper], AbstractAsyncContextManager[object]] = nullcontext,
+    backend: Backend | None = None,
 ) -> AsyncIterator[OpenRun]:
     """Locks the run's folder, logs into it, and records how the run ends. The backend is built but not started.
 
     The log of a run that finishes ends with `completion_message`. `listen_for_stops` connects signals to the stopper.
-    It comes before the backend, whose imports can take seconds.
+    It comes before the backend, whose imports can take seconds. `backend` replaces the one that the config names.
     """
     store = RunStore(config, flow_run)
     stopper = Stopper(store.stop_request, config.run.max_hours)
@@ -97,7 +98,7 @@ async def opened(
             async with _released_at_end(resources), stopper, listen_for_stops(stopper):
                 logger.info("Run folder: %s", display_path(store.path))
                 await asyncio.to_thread(_release_leases, store)  # A driver that was killed may have left some.
-                backend = make_backend(config, store)
+                backend = backend or make_backend(config, store)
                 resources.add(backend.close)
                 yield OpenRun(config, store, backend, outputs, stopper, resources, clock)
         except BaseException as error:

@@ -14,6 +14,7 @@ from typing import Self
 from seatrial.agents.launch import connect_agent, install_agent, trainable_agent_class
 from seatrial.agents.registry import runs_in_sandbox
 from seatrial.config import Config
+from seatrial.gateway.endpoints.session import new_session
 from seatrial.gateway.replay import GivenTurns, OnTurn, RecordedTurns
 from seatrial.gateway.routes import Route, route_for, start_gateway, verify_route
 from seatrial.gateway.server import Gateway
@@ -137,7 +138,7 @@ class AttemptRunner:
 
         recorded = RecordedTurns(attempt.recorded, pass_on, rollout.oldest_version)
         given = GivenTurns(rollout.prefix)
-        session = RolloutSession(
+        session = new_session(
             self.model,
             self._config.rollout,
             temperature=rollout.temperature,

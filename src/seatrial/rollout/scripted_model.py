@@ -4,12 +4,14 @@ from dataclasses import replace
 
 from seatrial.config.sections import RolloutConfig
 from seatrial.gateway.chat import Message
+from seatrial.gateway.endpoints.model import EndpointModel
 from seatrial.gateway.session import RolloutSession, ServedModel
 from seatrial.rollout.trajectories.imitation import imitated_turns
 from seatrial.rollout.trajectories.model_calls import ModelCall, implied_tools
 from seatrial.trainer.protocols import SampleRequest
 from seatrial.trainer.turns import Tokens, Turn
 
+_ANY_PROMPT_BYTES = 1 << 22
 END_OF_SCRIPT = "sampler"
 """The error cause with which a session without a scripted reply ends. It shows that the agent's first prompt fits."""
 
@@ -40,4 +42,6 @@ def scripted_session(model: ServedModel, settings: RolloutConfig, reply: Message
         tokens = imitated_turns([call], model)[0].sampled
     one_turn = settings.model_copy(update={"max_turns": 1})
     scripted_model = replace(model, sampler=_ScriptedSampler(tokens))
+    if isinstance(model, EndpointModel):  # Its plain tokenizer counts bytes, and so cannot tell whether a prompt fits.
+        scripted_model = replace(scripted_model, context_tokens=_ANY_PROMPT_BYTES)
     return RolloutSession(scripted_model, one_turn, temperature=1.0, seed=0)

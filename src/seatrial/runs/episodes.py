@@ -2,6 +2,7 @@
 
 On disk, a turn's prompt is the first `shared` tokens of the turn with the index `parent` (its prompt, then its sampled
 tokens), followed by `prompt`. Without `parent`, that turn is the one before. Without `trained`, the turn is trained.
+An endpoint's turn has no tokens. Its `text` holds its transcript, and `usage` the server's counts.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from seatrial.runs.records import Outcome
-from seatrial.trainer.turns import Turn, link_turns
+from seatrial.trainer.turns import TextTurn, Turn, TurnText, link_turns
 from seatrial.trainer.turns.token_tree import TokenPath, TokenTree
 
 
@@ -60,9 +61,13 @@ def episode_id(rollout: str, attempt: int) -> str:
 
 
 def _turns_to_json(turns: Sequence[Turn]) -> list[dict[str, Any]]:
-    stored_turns = []
+    stored_turns: list[dict[str, Any]] = []
     for index, (parent, shared) in enumerate(turn_parents(turns)):
         turn = turns[index]
+        if isinstance(turn, TextTurn):
+            usage = {"prompt_tokens": turn.prompt_length, "sampled_tokens": turn.sampled_length}
+            stored_turns.append({"text": asdict(turn.text), "usage": usage, "finish_reason": turn.finish_reason})
+            continue
         stored = {
             "prompt": turn.path[shared : turn.prompt_length].tolist(),
             "sampled": turn.sampled,
@@ -82,6 +87,9 @@ def _turns_from_json(stored_turns: Sequence[dict[str, Any]]) -> tuple[Turn, ...]
     tree = TokenTree()
     turns: list[Turn] = []
     for stored in stored_turns:
+        if "text" in stored:
+            turns.append(TextTurn(TurnText(**stored["text"]), **stored["usage"], finish_reason=stored["finish_reason"]))
+            continue
         context = None
         if stored["shared"]:
             parent = turns[stored.get("parent", -1)]
