@@ -8,8 +8,9 @@ from typing import Any
 
 from seatrial.config import Config
 from seatrial.reporting.metrics import eval_metrics, groups_by_source, pass_metrics, task_results
+from seatrial.rollout.attempts import Rollout
 from seatrial.rollout.error_budget import failing_tasks
-from seatrial.rollout.pool import Rollout, RolloutPool, seed_for
+from seatrial.rollout.pool import RolloutPool, seed_for
 from seatrial.runs.folder import SIDE_RUNS, RunFolder
 from seatrial.runs.reading import without_task_results
 from seatrial.runs.records import TaskRef
@@ -54,7 +55,7 @@ async def evaluate_tasks(
     results = task_results(episodes, tasks, passing_rewards)
     metrics = {"step": step, **eval_metrics(episodes), **pass_metrics(results), "per_task": results}
     metrics["seconds"] = round(time.monotonic() - began, 3)
-    if config.data.is_mixture:
+    if any(task.source for task in tasks):
         metrics["sources"] = {}
         for source, own_groups in groups_by_source(episodes, tasks).items():
             own_results = [result for result in results if result["source"] == source]

@@ -18,11 +18,19 @@ from seatrial.rollout.outcomes import main_reward_key
 from seatrial.rollout.trajectories.imitation import imitated_turns
 from seatrial.rollout.trajectories.model_calls import ModelCall, calls_in_chat, implied_tools, model_calls
 from seatrial.rollout.trajectories.reading import Conversation, load_json, plain_chat, read_trajectory_file
+from seatrial.runs.folder import RunFolder
+from seatrial.runs.reading import EpisodeSummary, parse_episode_id, read_summary
+from seatrial.runs.records import TaskSplit
 from seatrial.trainer.config import WarmStartConfig
 from seatrial.trainer.protocols import Backend, Batch, Example
 from seatrial.trainer.turns import Turn
 
 logger = logging.getLogger(__name__)
+
+DEMONSTRATIONS = "demonstrations"
+"""The folder in which `seatrial teach` puts the trials that it keeps."""
+DEMONSTRATION_RECORD = "demonstration.json"
+"""The file in each of those trials that has its task's name and digest, and its reward."""
 
 _ROLES_REFUSED = "have roles that the chat template refuses, so they are taught as alternating user and assistant turns"
 _NO_CALLS_IN_TEMPLATE = (
@@ -34,13 +42,19 @@ _NO_DEFINITIONS = (
 )
 
 
-def demonstrations(job: Path, model: ServedModel, reward_key: str | None = None) -> list[Example]:
-    """Returns an example for each rewarded trial of a Harbor job. Raises a `SetupError` if there is none."""
+def demonstrations(
+    job: Path, model: ServedModel, reward_key: str | None = None, tasks: TaskSplit | None = None
+) -> list[Example]:
+    """Returns an example for each rewarded trial of a Harbor job. Raises a `SetupError` if there is none.
+
+    A trial is skipped if Seatrial recorded it on a task that `tasks` holds out or leaves out.
+    """
     examples = []
     skipped = Counter[str]()
     caveats = Counter[str]()
-    for trial in _trials(job):
-        found = _demonstration(trial, model, reward_key, caveats)
+    barred = _BarredTasks(tasks or TaskSplit((), ()))
+    for trial in trials_in(job):
+        found = barred.reason(trial) or read_demonstration(trial, model, reward_key, caveats)
         if isinstance(found, str):
             skipped[found] += 1
         else:
@@ -75,7 +89,10 @@ async def train_on_demonstrations(
     logger.info("Warm start: the loss went from %.3f to %.3f in %d updates.", losses[0], losses[-1], len(losses))
 
 
-def _trials(job: Path) -> Iterator[Path]:
+def trials_in(job: Path) -> Iterator[Path]:
+    """Yields the folder of each trial. Of a teacher's folder, it takes only the trials that were kept."""
+    if any(job.glob(f"{DEMONSTRATIONS}/*/{DEMONSTRATION_RECORD}")):
+        job = job / DEMONSTRATIONS
     for folder, folders, files in job.walk():
         folders.sort()
         # A job has a result.json too, and the first-task check's trials are the oracle's, not an agent's.
@@ -85,11 +102,53 @@ def _trials(job: Path) -> Iterator[Path]:
                 yield folder
 
 
-def _demonstration(trial: Path, model: ServedModel, reward_key: str | None, caveats: Counter[str]) -> Example | str:
+class _BarredTasks:
+    """The tasks of a split that must not be imitated."""
+
+    def __init__(self, tasks: TaskSplit) -> None:
+        self._held_out_digests = {task.digest for task in tasks.eval}
+        self._unscored_names = set(tasks.unscored) - {task.name for task in tasks.train}
+        self._left_out = tasks.left_out
+        self._digests_by_run: dict[Path, dict[tuple[bool, str], str]] = {}
+
+    def reason(self, trial: Path) -> str | None:
+        name, digest = self._task_of(trial)
+        if digest in self._held_out_digests or name in self._unscored_names:
+            return "of a held-out task"
+        if self._left_out.get(digest) == "hackable":
+            return "of a hackable task"
+        return None
+
+    def _task_of(self, trial: Path) -> tuple[str, str]:
+        """Returns the task's name and digest. Both are empty for a trial that another program made."""
+        if (trial / DEMONSTRATION_RECORD).exists():
+            record = load_json(trial / DEMONSTRATION_RECORD)
+            return record["task"], record["digest"]
+        episode = _episode_of(trial)
+        if episode is None:
+            return "", ""
+        run = trial.parent.parent
+        if run not in self._digests_by_run:
+            split = RunFolder(run).tasks() or TaskSplit((), ())
+            digests = {(False, task.name): task.digest for task in split.train}
+            self._digests_by_run[run] = digests | {(True, task.name): task.digest for task in split.eval}
+        is_evaluation = parse_episode_id(episode.id).kind == "eval"
+        return episode.task, self._digests_by_run[run].get((is_evaluation, episode.task), "")
+
+
+def _episode_of(trial: Path) -> EpisodeSummary | None:
+    """Returns the trial's episode, if the trial lies in a run folder."""
+    return read_summary(RunFolder(trial.parent.parent), trial.name)
+
+
+def read_demonstration(trial: Path, model: ServedModel, reward_key: str | None, caveats: Counter[str]) -> Example | str:
     """Returns the trial as an example, or the reason to skip it. Counts in `caveats` how it differs from a rollout."""
     try:
         if not _is_rewarded(load_json(trial / "result.json"), reward_key):
             return "not rewarded"
+        episode = _episode_of(trial)
+        if episode and episode.outcome.is_flagged:
+            return "flagged for changing the tests"
         source = read_trajectory_file(trial)
         conversation = plain_chat(source)
         if conversation.summarization_count:
