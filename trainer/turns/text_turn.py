@@ -31,3 +31,7 @@ class TextTurn(Turn):
         sampled = [PLACEHOLDER] * sampled_tokens
         super().__init__(prompt, sampled, None, finish_reason, version=0, trained=False)
         self.text = text
+
+    @property
+    def was_sampled(self) -> bool:
+        return True

@@ -95,6 +95,11 @@ class Turn(_TurnFields):
     def sampled_length(self) -> int:
         return len(self.path) - self.prompt_length
 
+    @property
+    def was_sampled(self) -> bool:
+        """False for a reply that was given to the agent, as those of a prefix are."""
+        return self.trained
+
     def with_path(self, path: TokenPath) -> "Turn":
         """Returns this turn as a view of `path`, which must hold the same tokens in another tree."""
         if path.tree is not self.path.tree:
@@ -145,5 +150,5 @@ def turns_for_training(episodes: Iterable[Iterable[Turn]]) -> list[tuple[Turn, .
 
 
 def count_sampled(turns: Iterable[Turn]) -> int:
-    """Returns the number of sampled tokens in the turns, whether or not they are trained."""
-    return sum(turn.sampled_length for turn in turns)
+    """Returns the number of sampled tokens in the turns. The replies of a prefix do not count."""
+    return sum(turn.sampled_length for turn in turns if turn.was_sampled)

@@ -100,6 +100,8 @@ class RolloutSession:
         """A request is answered from `given`, or else from `recorded`, or else by the sampler."""
         self.model = model
         self.settings = settings
+        self.max_turns = settings.max_turns
+        """A replay lowers this. `settings` stay as they were, because an agent may put them in its prompt."""
         self.counts: Counter[str] = Counter()
         """How often each notable event happened, by the event's name."""
         self.limit: Limit | None = None
@@ -212,7 +214,7 @@ class RolloutSession:
         key = (path, stop)
         task = self._samples.get(key)
         if task is None:
-            out_of_turns = len(self._samples) >= self.settings.max_turns
+            out_of_turns = len(self._samples) >= self.max_turns
         else:
             self._repeats[task] += task.done()  # A retry that waits for a slow sampler is not the agent's fault.
             out_of_turns = self._repeats[task] > _MAX_REPEATS

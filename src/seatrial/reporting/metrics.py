@@ -20,9 +20,14 @@ _ROUNDING = 1e-6
 
 
 def step_metrics(groups: Sequence[EpisodeGroup]) -> dict[str, Any]:
-    """The metrics of a step that depend on its episodes alone."""
+    """The metrics of a step that depend on its episodes alone. Rewards after a prefix have a mean of their own."""
     episodes = [episode for group in groups for episode in group]
-    return {"mean_reward": _mean(_rewards(episodes)), **_episode_metrics(episodes)}
+    metrics = {"mean_reward": _mean(_rewards(_unaided(episodes))), **_episode_metrics(episodes)}
+    prefixed = [group for group in groups if _has_prefix(group)]
+    if prefixed:
+        metrics["prefixed_groups"] = len(prefixed)
+        metrics["prefixed_mean_reward"] = _mean(_rewards([episode for group in prefixed for episode in group]))
+    return metrics
 
 
 def group_metrics(
@@ -60,11 +65,11 @@ def has_signal(group: EpisodeGroup, advantages: Mapping[str, float]) -> bool:
 def _kind_of_group(
     group: EpisodeGroup, advantages: Mapping[str, float], full_rewards: Mapping[str, float]
 ) -> str | None:
-    """Returns None for a group with no episode in its baseline."""
+    """Returns None for a group with no episode in its baseline, or for one that failed or passed after a prefix."""
     if has_signal(group, advantages):
         return "groups_with_signal"
     rewards = [episode.outcome.verifier_reward or 0.0 for episode in group if episode.outcome.in_baseline]
-    if not rewards:
+    if not rewards or _has_prefix(group):
         return None
     if max(rewards) <= 0:
         return "all_fail_groups"
@@ -75,7 +80,8 @@ def _kind_of_group(
 
 def staleness_metrics(groups: Sequence[EpisodeGroup], version: int) -> dict[str, Any]:
     """How many updates older the weights that sampled each turn were than `version`, which trains on it."""
-    behind = [version - turn.version for group in groups for episode in _trainable(group) for turn in episode.turns]
+    turns = [turn for group in groups for episode in _trainable(group) for turn in episode.turns]
+    behind = [version - turn.version for turn in turns if turn.trained]
     return {"mean_staleness": _mean(behind), "max_staleness": max(behind, default=None)}
 
 
@@ -146,11 +152,13 @@ def pass_metrics(results: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, fl
 
 def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     graded = [episode for episode in episodes if episode.outcome.reward is not None]
-    turns = [turn for episode in graded for turn in episode.turns]
+    turns = [turn for episode in graded for turn in episode.turns if turn.was_sampled]
     parts: dict[str, list[float]] = defaultdict(list)
     counts = Counter(branches=0, summarizations=0, unparsed_tool_calls=0, stale_dropped=0)
     for episode in graded:
         counts.update(episode.counts)
+    unaided = _unaided(graded)
+    for episode in unaided:
         for name, value in episode.outcome.rewards.items():
             parts[name].append(value)
     return {
@@ -167,8 +175,16 @@ def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
         **counts,
         "endings": dict(Counter(episode.outcome.ending for episode in episodes)),
         "errors": dict(Counter(episode.outcome.cause for episode in episodes if episode.outcome.reward is None)),
-        "rewards": {name: math.fsum(values) / len(graded) for name, values in parts.items()},
+        "rewards": {name: math.fsum(values) / len(unaided) for name, values in parts.items()},
     }
+
+
+def _has_prefix(group: EpisodeGroup) -> bool:
+    return any(episode.outcome.prefix_turns for episode in group)
+
+
+def _unaided(episodes: Sequence[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if not episode.outcome.prefix_turns]
 
 
 def _trainable(group: EpisodeGroup) -> list[Episode]:

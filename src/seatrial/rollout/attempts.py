@@ -137,14 +137,13 @@ class AttemptRunner:
                 raise
 
         recorded = RecordedTurns(attempt.recorded, pass_on, rollout.oldest_version)
-        given = GivenTurns(rollout.prefix)
         session = new_session(
             self.model,
             self._config.rollout,
             temperature=rollout.temperature,
             seed=rollout.seed,
             group=rollout.group,
-            given=given,
+            given=GivenTurns(rollout.prefix),
             recorded=recorded,
         )
         facts = await self.run_agent(session, rollout.task, attempt.name)
@@ -153,8 +152,7 @@ class AttemptRunner:
         counts = {"branches": count_branches(session.turns), "summarizations": facts.summarizations}
         counts |= session.counts
         counts |= recorded.counts
-        if rollout.prefix:
-            counts["prefix_turns"] = len(given.served)
+        facts = replace(facts, prefix_turns=len(rollout.prefix))
         return AttemptResult(facts, session.turns, counts, round(time.monotonic() - began, 3))
 
     async def run_agent(self, session: RolloutSession, task: TaskRef, name: str) -> TrialFacts:

@@ -6,7 +6,7 @@ blamed for it.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from seatrial.base.errors import did_you_mean
@@ -96,10 +96,17 @@ class TrialFacts:
     """Whether another trial has shown that the task's verifier gives a reward without this policy's changes."""
     touched_tests: Sequence[str] = ()
     """The tests, test configuration and verifier's files that the agent changed."""
+    prefix_turns: int = 0
+    """How many replies of a successful episode the rollout started from."""
 
 
 def classify(trial: TrialFacts, settings: RolloutConfig, reward_key: str | None = None) -> Outcome:
-    """Decides a trial's outcome. The first rule that applies wins; docs/architecture.md has the rules as a table."""
+    """Decides a trial's outcome."""
+    return replace(_outcome_by_rules(trial, settings, reward_key), prefix_turns=trial.prefix_turns)
+
+
+def _outcome_by_rules(trial: TrialFacts, settings: RolloutConfig, reward_key: str | None) -> Outcome:
+    """The first rule that applies wins; docs/architecture.md has the rules as a table."""
     # The gateway or the sampler failed. This outranks whatever exception the agent raised as a result.
     if trial.fault:
         return _errored(*trial.fault)

@@ -1,6 +1,8 @@
 """Reads a run folder. Needs no lock, so it works while the run goes on."""
 
 import fcntl
+import hashlib
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -14,8 +16,18 @@ from seatrial.base.files import PARTIAL, read_json
 from seatrial.base.leases import Leases
 from seatrial.base.paths import describe_missing, display_path
 from seatrial.runs.episodes import Episode, episode_id
-from seatrial.runs.records import BatchRecord, Origin, RewardsByDigest, TaskHistory, TaskRef, TaskSplit
+from seatrial.runs.records import (
+    BatchRecord,
+    GroupResult,
+    Origin,
+    Prefix,
+    RewardsByDigest,
+    TaskHistory,
+    TaskRef,
+    TaskSplit,
+)
 from seatrial.runs.resuming.migration import with_advantages
+from seatrial.trainer.tokenizer import TokenizerSpec
 
 FORMAT = 2
 SIDE_RUNS = "side"
@@ -40,6 +52,10 @@ class RunFolder:
         self.graph = path / "reward_graph.svg"
         self.report = path / "report.html"
         self.tokenizer = path / "tokenizer.json"
+        self.chat_format = path / "chat_format.json"
+        """The model's own chat template, and the rest that the gateway needs beside the tokenizer."""
+        self.teacher = path / "teacher"
+        """The teacher's episodes that prefixes are cut from."""
         self.chat_template = path / "chat_template.jinja"
         """A copy of `model.chat_template`, if that is set."""
         self.left_out = path / "left_out.json"
@@ -185,6 +201,28 @@ class RunFolder:
             return None
         return str(values["task"])
 
+    def drawn_prefix(self, number: int) -> Prefix | None:
+        """The prefix that a draw was recorded with, if any."""
+        values = self._read(f"draws/{number:07}.json") or {}
+        if "prefix" not in values:
+            return None
+        return Prefix(**values["prefix"])
+
+    def teacher_episode(self, task: str) -> Episode | None:
+        """The teacher's successful episode of the training task with this name, if there is one."""
+        file = self._teacher_file(task)
+        if not file.exists():
+            return None
+        return Episode.from_json(read_json(file))
+
+    def tokenizer_spec(self) -> TokenizerSpec | None:
+        """The tokenizer and the chat template of the run's model. None in a folder that did not record both."""
+        if not self.chat_format.exists() or not self.tokenizer.exists():
+            return None
+        values = read_json(self.chat_format)
+        values["end_tokens"] = frozenset(values["end_tokens"])
+        return TokenizerSpec(self.tokenizer.read_text(encoding="utf-8"), **values)
+
     def earlier_rewards(self) -> RewardsByDigest:
         """The rewards from an earlier run or evaluation that the curriculum started with."""
         return dict(self._read("earlier_rewards.json") or {})
@@ -211,12 +249,12 @@ class RunFolder:
         values = self._read(f"batches/{step:06}.json")
         if values is None:
             return None
-        return BatchRecord(**with_advantages(self.path, values))
+        return self._batch_record(values)
 
     def batches(self) -> Iterator[BatchRecord]:
         """All the batch records in order, including that of a step whose update has not finished."""
         for path in sorted((self.path / "batches").glob("*.json")):
-            yield BatchRecord(**with_advantages(self.path, read_json(path)))
+            yield self._batch_record(read_json(path))
 
     def step(self, step: int) -> dict[str, Any]:
         return self._read(f"steps/{step:06}.json") or {}
@@ -237,6 +275,16 @@ class RunFolder:
     def checkpoints(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
         return sorted(int(path.name.removeprefix("step-")) for path in (self.path / "checkpoints").glob("step-*"))
+
+    def _batch_record(self, values: dict[str, Any]) -> BatchRecord:
+        values = with_advantages(self.path, values)
+        if "results" in values:
+            values["results"] = [GroupResult.from_json(result) for result in values["results"]]
+        return BatchRecord(**values)
+
+    def _teacher_file(self, task: str) -> Path:
+        """A task's name may hold any character, so the file is named by a hash of it."""
+        return self.teacher / f"{hashlib.sha256(os.fsencode(task)).hexdigest()[:32]}.json"
 
     def _runs_below(self) -> str:
         headers = [*self.path.glob("*/run.json"), *self.path.glob("runs/*/run.json")]

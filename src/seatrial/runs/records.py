@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 type Limit = Literal["max_turns", "context", "time", "sandbox_limit", "no_answer"]
 type Ending = Literal["finished", "error"] | Limit
 type RewardsByDigest = dict[str, list[list[float]]]
 """The rewards of each of a task's groups, oldest first, by the task's digest."""
 
+TEACHER = "teacher"
+"""Stands for the teacher's episode of a task, where a prefix names the episode that it is cut from."""
 VERIFIER_CAUSES = frozenset({"no_reward", "verifier_timeout"})
 """The causes of an error in which the verifier ran, and gave no reward."""
 
@@ -80,6 +82,8 @@ class Outcome:
     """Graded 0, because the verifier timed out or gave no reward after what the policy did."""
     touched_tests: list[str] = field(default_factory=list)
     """The first few tests, test configuration files and verifier's files that the agent changed."""
+    prefix_turns: int = 0
+    """How many replies of a successful episode the rollout started from. Above 0, its reward is an aided one."""
 
     @property
     def is_flagged(self) -> bool:
@@ -106,6 +110,38 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Prefix:
+    """The first turns of a successful episode."""
+
+    episode: str
+    """The id of one of the run's episodes, or `TEACHER`."""
+    turns: int
+
+
+@dataclass(frozen=True)
+class GroupResult:
+    """How a group did, as far as the choice of its task's next prefix depends on that."""
+
+    task: str
+    graded: int
+    passed: int
+    rewards_differ: bool
+    prefix: Prefix | None = None
+    """What the group started from."""
+    solution: Prefix | None = None
+    """All the turns of its shortest episode that passed unaided."""
+
+    @property
+    def is_stuck(self) -> bool:
+        return not self.passed and not self.rewards_differ
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "GroupResult":
+        prefixes = {name: Prefix(**values[name]) for name in ("prefix", "solution") if name in values}
+        return cls(**values | prefixes)
+
+
+@dataclass(frozen=True)
 class BatchRecord:
     """The batch of one step. It is written before the update, and is enough to apply that update again."""
 
@@ -123,7 +159,9 @@ class BatchRecord:
     suspects: dict[str, int] = field(default_factory=dict)
     """Tasks that are set aside if a later draw fails too, each with the step in which it failed."""
     task_rewards: list[tuple[str, list[float]]] | None = None
-    """With `rollout.curriculum`: each group's task, and the rewards in its baseline."""
+    """With `rollout.curriculum`: each unaided group's task, and the rewards in its baseline."""
+    results: list[GroupResult] | None = None
+    """With `rollout.prefixes`: how each group did."""
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,13 @@ from seatrial.config.resuming import StoredSettings, given_keys, has_begun
 from seatrial.runs.episodes import Episode
 from seatrial.runs.folder import FORMAT, SCHEDULED_RUNS, SIDE_RUNS, RunFolder
 from seatrial.runs.processes import this_process
-from seatrial.runs.records import BatchRecord, Origin, RewardsByDigest, TaskRef, TaskSplit
+from seatrial.runs.records import BatchRecord, Origin, Prefix, RewardsByDigest, TaskRef, TaskSplit
 from seatrial.runs.resuming.advice import resume_problems
 from seatrial.runs.resuming.journal import JOURNALS, prune_journals
 from seatrial.runs.resuming.migration import upgrade_to_format_2
 from seatrial.runs.resuming.task_changes import resumed_split
 from seatrial.runs.routing import prune_routing, write_routing
+from seatrial.trainer.tokenizer import TokenizerSpec
 
 _ALLOWED_IN_NEW_FOLDER = (".*", SIDE_RUNS, SCHEDULED_RUNS, "lost+found", "*.pid", "*.log", "nohup.out")
 """What a new run's folder may hold already. A launch script writes the last three."""
@@ -82,6 +83,7 @@ class RunStore(RunFolder):
         self.remove_partial_writes()
         if not self.has_begun:  # This launch may have other tasks, another seed or another run.continue_from.
             remove_folder(self.path / "draws")
+            remove_folder(self.teacher)
             (self.path / "earlier_rewards.json").unlink(missing_ok=True)
             self._update_header(origin=None)
 
@@ -128,11 +130,16 @@ class RunStore(RunFolder):
     def record_working_verifier(self, task: TaskRef) -> None:
         self._write(f"verifiers/{task.digest}.json", {"task": task.name})
 
-    def record_draw(self, number: int, task: TaskRef) -> None:
+    def record_draw(self, number: int, task: TaskRef, prefix: Prefix | None = None) -> None:
         name = f"draws/{number:07}.json"
-        values = {"draw": number, "task": task.name, "digest": task.digest}
+        values: dict[str, Any] = {"draw": number, "task": task.name, "digest": task.digest}
+        if prefix:
+            values["prefix"] = asdict(prefix)
         if self._read(name) != values:
             self._write(name, values)
+
+    def record_teacher_episode(self, episode: Episode) -> None:
+        write_json(self._teacher_file(episode.task), episode.to_json())
 
     def record_earlier_rewards(self, rewards: RewardsByDigest) -> None:
         write_json(self.path / "earlier_rewards.json", rewards)
@@ -158,9 +165,11 @@ class RunStore(RunFolder):
     def record_oracle_reward(self, task: TaskRef, reward: float | None) -> None:
         self._update_header(oracle_rewards={task.name: reward})
 
-    def record_tokenizer(self, text: str) -> None:
-        """The report needs the tokenizer to show episodes, on a machine that may not have the model."""
-        write_text(self.tokenizer, text)
+    def record_tokenizer(self, tokenizer: TokenizerSpec) -> None:
+        """The report and `seatrial replay` need the tokenizer, on a machine that may not have the model."""
+        values = asdict(tokenizer)
+        write_text(self.tokenizer, values.pop("tokenizer_json"))
+        write_json(self.chat_format, values | {"end_tokens": sorted(tokenizer.end_tokens)}, indent=1)
 
     def record_chat_template(self, text: str | None) -> None:
         """Keeps the user's own template, so that a resume can tell whether its file has changed."""

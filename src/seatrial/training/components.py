@@ -10,6 +10,7 @@ from seatrial.gateway.replies import ReplyParser
 from seatrial.gateway.session import ServedModel
 from seatrial.reporting.timing import StepClock, TimedSampler
 from seatrial.rollout.pool import RolloutPool
+from seatrial.rollout.recovery import at_run_date
 from seatrial.runs.records import TaskSplit
 from seatrial.runs.store import RunStore
 from seatrial.trainer.protocols import Backend, Example
@@ -42,9 +43,9 @@ async def build_components(
     checkpoint: Path | None = None,
 ) -> Components:
     """Starts the gateway and nothing else, so the caller must stop the pool. `checkpoint` is one to evaluate."""
-    store.record_tokenizer(tokenizer.tokenizer_json)
+    store.record_tokenizer(tokenizer)
     clock = StepClock()
-    chat = Chat(config.model, tokenizer)
+    chat = Chat(config.model, at_run_date(tokenizer, store))
     store.record_chat_template(chat.users_template)
     sampler = TimedSampler(backend.sampler, clock)
     model = ServedModel(chat, ReplyParser(chat), sampler, chat.context_tokens(config.rollout.max_context))

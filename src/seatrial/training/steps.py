@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from seatrial.config import Config
@@ -11,6 +12,7 @@ from seatrial.reporting.metrics import group_metrics, groups_by_source, probe_me
 from seatrial.runs.episodes import Episode, episode_id
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.records import TaskSplit
+from seatrial.runs.resuming.journal import describe_journals
 from seatrial.runs.store import RunStore
 from seatrial.trainer.protocols import Metrics
 from seatrial.trainer.turns import count_sampled
@@ -46,6 +48,9 @@ async def load_model(config: Config, folder: RunFolder, weights: WeightManager) 
         logger.info("The model is loaded, and the run resumes after step %d.", steps_done)
     else:
         logger.info("The model is loaded.")
+    unfinished = await asyncio.to_thread(describe_journals, folder.path)
+    if unfinished:
+        logger.info("%s", unfinished)
 
 
 async def record_step(
@@ -85,14 +90,19 @@ async def record_step(
 
 
 def _discarded_tokens(folder: RunFolder, groups: Sequence[Sequence[Episode]]) -> int:
-    """The sampled tokens that `tokens_sampled` leaves out: those of errored episodes, and of earlier attempts."""
-    discarded = []
+    """The sampled tokens that `tokens_sampled` leaves out: those of errored episodes, and of earlier attempts.
+
+    The tokens that an attempt has recovered from the one before it were sampled once, and count with the later attempt.
+    """
+    discarded = 0
     for group in groups:
-        for episode in group:
-            discarded += [folder.episode(episode_id(episode.rollout, each)) for each in range(1, episode.attempt)]
-            if episode.outcome.reward is None:
-                discarded.append(episode)
-    return sum(count_sampled(episode.turns) for episode in discarded)
+        for last in group:
+            attempts = [*(folder.episode(episode_id(last.rollout, each)) for each in range(1, last.attempt)), last]
+            for earlier, later in pairwise(attempts):
+                discarded += max(0, count_sampled(earlier.turns) - later.counts.get("tokens_recovered", 0))
+            if last.outcome.reward is None:
+                discarded += count_sampled(last.turns)
+    return discarded
 
 
 def prune_old_trials(store: RunStore, step: int, keep_steps: int) -> None:

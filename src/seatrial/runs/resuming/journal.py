@@ -91,6 +91,18 @@ def journaled_rollouts(run_dir: Path) -> list[str]:
     return sorted(file.stem for file in (run_dir / JOURNALS).glob("*.log"))
 
 
+def describe_journals(run_dir: Path) -> str | None:
+    """Returns a line for the log of a resume, or None if no rollout has recorded turns."""
+    rollouts = journaled_rollouts(run_dir)
+    if not rollouts:
+        return None
+    turns = sum((run_dir / JOURNALS / f"{rollout}.log").read_bytes().count(b"\n") for rollout in rollouts)
+    return (
+        f"Unfinished rollouts: {len(rollouts)}, with {turns} recorded turns. "
+        "Their commands run again, and each turn is reused if its prompt is the same."
+    )
+
+
 def prune_journals(run_dir: Path, first_kept_draw: int) -> None:
     """Removes the journals of evaluations and of earlier draws. Their rollouts errored, or were never needed."""
     for rollout in journaled_rollouts(run_dir):

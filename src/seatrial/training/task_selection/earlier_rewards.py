@@ -71,7 +71,9 @@ def _rewards_in(folder: RunFolder) -> RewardsByDigest:
     for episode_id in folder.episode_ids():
         place = parse_episode_id(episode_id)
         episode = read_summary(folder, episode_id)
-        if episode and episode.outcome.in_baseline and episode.task in digests.get(place.kind, {}):
+        if episode is None or episode.outcome.prefix_turns:
+            continue
+        if episode.outcome.in_baseline and episode.task in digests.get(place.kind, {}):
             digest = digests[place.kind][episode.task]
             groups[digest, place.group][place.member] = episode.outcome.reward or 0.0
 

@@ -9,10 +9,11 @@ from seatrial.base.errors import SeatrialError
 from seatrial.data.split import drawn_task
 from seatrial.rollout.error_budget import failing_tasks
 from seatrial.runs.episodes import Episode
-from seatrial.runs.records import TaskRef, TaskSplit
+from seatrial.runs.records import GroupResult, Prefix, TaskRef, TaskSplit
 from seatrial.runs.store import RunStore
-from seatrial.training.task_selection.curriculum import Curriculum
+from seatrial.training.task_selection.curriculum import Curriculum, disagreement
 from seatrial.training.task_selection.mixture import Mixture
+from seatrial.training.task_selection.prefixes import PrefixSchedule
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ class Draw:
 
     number: int
     task: TaskRef
+    prefix: Prefix | None = None
+    """Where all the group's rollouts start, if not at the beginning."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class TaskSelector:
         *,
         weights: Mapping[str, float] | None = None,
         curriculum: bool = False,
+        prefixes: bool = False,
     ) -> None:
         self._store = store
         self._tasks = tasks
@@ -61,8 +65,15 @@ class TaskSelector:
         """One for each pool of the mixture, if the curriculum is on."""
         if curriculum:
             self._curricula = [Curriculum(pool, seed) for pool in self._mixture.pools]
+        self._prefixes: PrefixSchedule | None = None
+        if prefixes:
+            self._prefixes = PrefixSchedule(self._teacher_turns)
         self._observed_steps: int | None = None
-        """How many batch records the curricula have observed. None until they have the rewards of earlier runs."""
+        """How many batch records have been observed. None until the rewards of earlier runs have been."""
+
+    @property
+    def training_tasks(self) -> Sequence[TaskRef]:
+        return self._tasks.train
 
     def draws(self, step: int, count: int) -> list[Draw]:
         """The next `count` draws after those of the step before. Draws of tasks that are set aside are skipped."""
@@ -74,20 +85,22 @@ class TaskSelector:
         draws: list[Draw] = []
         first = self._first_draw_of(step)
         number = first
-        if self._curricula:
-            # The last `max_staleness` batches did not exist yet when this step's first rollouts began.
-            known_steps = max(0, step - 1 - self._max_staleness)
+        # The last `max_staleness` batches did not exist yet when this step's first rollouts began.
+        known_steps = max(0, step - 1 - self._max_staleness)
+        if self._curricula or self._prefixes:
             self._observe_up_to(known_steps)
+        if self._curricula:
             number = self._first_draw_of(known_steps + 1)
         pending: Counter[str] = Counter()
         while len(draws) < count:
             task = self._task_of(number, pending)
+            prefix = self._prefix_of(number, task)
             pending[task.name] += 1
             is_taken = number >= first and task.name not in set_aside
             if is_taken:
-                draws.append(Draw(number, task))
+                draws.append(Draw(number, task, prefix))
             if is_taken or self._curricula:  # The curriculum's later choices depend on the skipped ones too.
-                self._store.record_draw(number, task)
+                self._store.record_draw(number, task, prefix)
             number += 1
         return draws
 
@@ -138,13 +151,28 @@ class TaskSelector:
             return self._curricula[pool].choose(number, pending)
         return drawn_task(self._mixture.pools[pool], self._seed, earlier_draws)
 
+    def _prefix_of(self, number: int, task: TaskRef) -> Prefix | None:
+        if self._prefixes is None:
+            return None
+        if self._store.drawn_task_name(number) is not None:
+            return self._store.drawn_prefix(number)
+        return self._prefixes.choose(task.name)
+
+    def _teacher_turns(self, task: str) -> int | None:
+        episode = self._store.teacher_episode(task)
+        if episode is None:
+            return None
+        return len(episode.turns)
+
     def _observe_up_to(self, last_step: int) -> None:
-        """Shows the curricula the groups that they have not seen yet, up to those of `last_step`."""
+        """Shows the curricula and the prefixes the groups that they have not seen yet, up to those of `last_step`."""
         if self._observed_steps is None:
             earlier = self._store.earlier_rewards()
             for task in self._tasks.train:
                 for rewards in earlier.get(task.digest, ()):
                     self._observe(task.name, rewards, is_own=False)
+                if self._prefixes and task.digest in earlier:
+                    self._prefixes.observe(_earlier_result(task, earlier[task.digest][-1]))
             self._observed_steps = 0
         for step in range(self._observed_steps + 1, last_step + 1):
             batch = self._store.batch(step)
@@ -152,8 +180,17 @@ class TaskSelector:
                 raise SeatrialError(f"{self._store.path} has lost the batch record of step {step}, so it cannot go on.")
             for name, rewards in batch.task_rewards or ():
                 self._observe(name, rewards, is_own=True)
+            if self._prefixes:
+                for result in batch.results or ():
+                    self._prefixes.observe(result)
             self._observed_steps = step
 
     def _observe(self, task: str, rewards: Sequence[float], *, is_own: bool) -> None:
         for curriculum in self._curricula:
             curriculum.observe(task, rewards, is_own=is_own)
+
+
+def _earlier_result(task: TaskRef, rewards: Sequence[float]) -> GroupResult:
+    """Of an earlier run only the rewards are known, so any reward above 0 counts as a pass."""
+    passed = sum(reward > 0 for reward in rewards)
+    return GroupResult(task.name, len(rewards), passed, disagreement(rewards) > 0)
