@@ -9,33 +9,34 @@ from pathlib import Path
 from seatrial.agents.launch import localization_reply
 from seatrial.checks.verdicts.diagnosis import with_offline_advice
 from seatrial.checks.verdicts.findings import AuditTrial, Finding
-from seatrial.config import Config
 from seatrial.data.localization.answers import is_localization, read_gold
 from seatrial.gateway.chat import ChatRequest, Message, TemplateError
 from seatrial.gateway.replies.calls.schemas import ToolSchemas
 from seatrial.gateway.session import ServedModel
 from seatrial.rollout.outcomes import ADVICE_FOR_CAUSE, classify
-from seatrial.rollout.pool import RolloutPool
 from seatrial.rollout.scripted_model import END_OF_SCRIPT, scripted_session
+from seatrial.rollout.workbench import Workbench
 from seatrial.runs.records import TaskRef
 
 
 async def find_agent_problem(
-    config: Config, pool: RolloutPool, task: TaskRef, name: str, oracle_reward: float | None
+    workbench: Workbench, task: TaskRef, name: str, oracle_reward: float | None
 ) -> Finding | None:
     """Returns None if the agent works on the task. The task's own audit must have found it fine."""
+    config = workbench.config
+    model = workbench.runner.model
     folder = Path(task.path)
     reply = None
     if is_localization(folder):
-        reply = await asyncio.to_thread(localization_reply, config, pool.model, read_gold(folder).best_answer())
+        reply = await asyncio.to_thread(localization_reply, config, model, read_gold(folder).best_answer())
     try:
-        trial, request = await _run_scripted_trial(config, pool, task, f"{name}-agent", reply)
+        trial, request = await _run_scripted_trial(workbench, task, f"{name}-agent", reply)
     except TemplateError as error:
         return Finding("unsolvable", f"the model has no way to give its answer. {error}")
 
     mismatch = None
     if request:
-        mismatch = await asyncio.to_thread(find_template_mismatch, pool.model, request)
+        mismatch = await asyncio.to_thread(find_template_mismatch, model, request)
     if mismatch:
         reason = (
             f"the model cannot take the first request of {config.agent.name}. {mismatch} "
@@ -89,16 +90,17 @@ def find_template_mismatch(model: ServedModel, request: ChatRequest) -> str | No
 
 
 async def _run_scripted_trial(
-    config: Config, pool: RolloutPool, task: TaskRef, name: str, reply: Message | None
+    workbench: Workbench, task: TaskRef, name: str, reply: Message | None
 ) -> tuple[AuditTrial, ChatRequest | None]:
     """The model answers with `reply`. With no reply, the trial ends at the agent's first request.
 
     Also returns the last request that the agent sent, if it sent any.
     """
+    config = workbench.config
     for _ in range(config.rollout.attempts):
-        session = scripted_session(pool.model, config.rollout, reply)
-        evidence = await pool.run_agent(session, task, name)
+        session = scripted_session(workbench.runner.model, config.rollout, reply)
+        evidence = await workbench.runner.run_agent(session, task, name)
         outcome = classify(evidence, config.rollout, config.data.reward_key)
         if not outcome.retryable or outcome.cause == END_OF_SCRIPT:
             break
-    return AuditTrial(outcome, pool.trials_dir / name), session.last_request
+    return AuditTrial(outcome, workbench.store.trials / name), session.last_request

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from seatrial.base.errors import SetupError
 from seatrial.base.progress import Progress
-from seatrial.checks.agent_check import find_agent_problem
-from seatrial.checks.audit import audit_task
+from seatrial.checks.dispatch import run_agent_check, run_audit
 from seatrial.checks.task_problems import find_problems
 from seatrial.checks.verdicts.cache import is_usable, record_verdicts
 from seatrial.checks.verdicts.findings import CheckedTask, Finding
@@ -38,7 +37,7 @@ async def check_all_tasks(
             if Path(task.path) in problems:
                 checked = CheckedTask(task, Finding("cannot start", str(problems[Path(task.path)])))
             else:
-                checked = await _check_task(config, store, pool, task, name, repeats)
+                checked = await _check_task(config, pool, task, name, repeats)
         progress.advance()
         return checked
 
@@ -61,13 +60,11 @@ async def check_all_tasks(
     return lines
 
 
-async def _check_task(
-    config: Config, store: RunStore, pool: RolloutPool, task: TaskRef, name: str, repeats: int
-) -> CheckedTask:
-    finding = await audit_task(config, store, task, name, repeats, tries_cheats=True)
+async def _check_task(config: Config, pool: RolloutPool, task: TaskRef, name: str, repeats: int) -> CheckedTask:
+    finding = await run_audit(pool, task, name, repeats, tries_cheats=True)
     if not is_usable(finding.verdict, config):
         return CheckedTask(task, finding)
-    agent_problem = await find_agent_problem(config, pool, task, name, finding.oracle_reward)
+    agent_problem = await run_agent_check(pool, task, name, finding.oracle_reward)
     if agent_problem is None:
         return CheckedTask(task, finding)
     return CheckedTask(task, finding, agent_problem)

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from seatrial.base.errors import SetupError
 from seatrial.base.paths import display_path
-from seatrial.checks.agent_check import find_agent_problem
-from seatrial.checks.audit import audit_task
+from seatrial.checks.dispatch import run_agent_check, run_audit
 from seatrial.checks.verdicts.cache import record_verdicts
 from seatrial.checks.verdicts.findings import ORACLE_OUTPUT, VERIFIER_OUTPUT, CheckedTask, Finding
 from seatrial.checks.verdicts.tables import write_verdicts_json
@@ -37,7 +36,7 @@ async def check_first_task(
 
     A hackable task shows that the set-up works, so it gets a warning, and later runs leave it out.
     """
-    checked = await _check(config, store, pool, tasks, tries_cheats)
+    checked = await _check(store, pool, tasks, tries_cheats)
     if json_file:
         write_verdicts_json(json_file, [checked])
     task = checked.task
@@ -58,22 +57,20 @@ async def check_first_task(
     return summary
 
 
-async def _check(
-    config: Config, store: RunStore, pool: RolloutPool, tasks: Sequence[TaskRef], tries_cheats: bool
-) -> CheckedTask:
-    finding = await audit_task(config, store, tasks[0], "check", tries_cheats=tries_cheats)
+async def _check(store: RunStore, pool: RolloutPool, tasks: Sequence[TaskRef], tries_cheats: bool) -> CheckedTask:
+    finding = await run_audit(pool, tasks[0], "check", tries_cheats=tries_cheats)
     if finding.verdict not in _WORKING or store.has_begun:  # A run's own rollouts show that its agent works.
         return CheckedTask(tasks[0], finding)
-    return CheckedTask(tasks[0], finding, await _find_agent_problem(config, pool, tasks, finding.oracle_reward))
+    return CheckedTask(tasks[0], finding, await _find_agent_problem(pool, tasks, finding.oracle_reward))
 
 
 async def _find_agent_problem(
-    config: Config, pool: RolloutPool, tasks: Sequence[TaskRef], oracle_reward: float | None
+    pool: RolloutPool, tasks: Sequence[TaskRef], oracle_reward: float | None
 ) -> Finding | None:
     """Returns the agent's problem with the first task, unless that task is only longer than the next ones."""
     problems = []
     for task in tasks[:_TASKS_TRIED]:
-        finding = await find_agent_problem(config, pool, task, "check", oracle_reward)
+        finding = await run_agent_check(pool, task, "check", oracle_reward)
         if finding is None:
             return None
         problems.append(finding)

@@ -20,6 +20,7 @@ from seatrial.cli.commands import (
     starting,
     training,
     upkeep,
+    workers,
 )
 
 app = typer.Typer(
@@ -30,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (starting, make_tasks, export, check, training, sampling, results, episodes, upkeep, schedules):
+for group in (starting, make_tasks, export, check, training, sampling, results, episodes, upkeep, schedules, workers):
     app.add_typer(group.commands)
 
 

@@ -167,7 +167,8 @@ class _PathResolver:
         # An earlier run need not exist, because it may be gone once this run has begun.
         is_earlier_run = key == "rollout.curriculum_from" or (key == "run.continue_from" and value != "last")
         is_program_path = key == "trainer.vllm.program" and "/" in value
-        if key in _OUTPUT_PATHS or is_earlier_run or is_program_path:
+        is_checked_later = key == "rollout.certificates"  # A run folder must open on a machine that lacks them.
+        if key in _OUTPUT_PATHS or is_earlier_run or is_program_path or is_checked_later:
             return str(self._absolute(value))
         return value
 

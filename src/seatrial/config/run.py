@@ -27,6 +27,9 @@ data. On a schedule, `last` means the schedule's previous run."""
     wait_for_gpus_minutes: NonNegativeFloat | None = None
     """Minutes to wait for GPUs that other jobs are using. By default a scheduled run waits 360, and any other run \
 does not wait."""
+    wait_for_workers_minutes: NonNegativeFloat = 30
+    """Minutes to wait while the scheduler in `rollout.workers` has no worker. The run then fails, and can be \
+resumed."""
     keep_trials: NonNegativeInt | None = None
     """Keep the trial folders of only this many of the newest steps. Episodes, and the trials of rollouts that \
 errored, are always kept."""

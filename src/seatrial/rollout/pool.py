@@ -13,8 +13,8 @@ from seatrial.base.paths import cache_dir, diagnose_full_disk
 from seatrial.base.progress import Progress
 from seatrial.config import Config
 from seatrial.gateway.server import without_keys
-from seatrial.gateway.session import RolloutSession, ServedModel
-from seatrial.rollout.attempts import Attempt, AttemptRunner
+from seatrial.gateway.session import ServedModel
+from seatrial.rollout.attempts import AttemptRunner
 from seatrial.rollout.attempts import Rollout as Rollout
 from seatrial.rollout.attempts import connect_gateway as connect_gateway
 from seatrial.rollout.error_budget import too_many_errors
@@ -22,6 +22,8 @@ from seatrial.rollout.outcomes import TrialFacts, classify
 from seatrial.rollout.recovery import open_journal
 from seatrial.rollout.reference_trials import VerifierChecks
 from seatrial.rollout.shaping import RewardFunction, apply_reward_function, load_reward_function, on_common_scale
+from seatrial.rollout.workbench import Check, Workbench
+from seatrial.rollout.workers.runner import WorkerRunner
 from seatrial.runs.episodes import Episode, episode_id
 from seatrial.runs.records import VERIFIER_CAUSES, Outcome, TaskRef
 from seatrial.runs.store import RunStore
@@ -46,11 +48,11 @@ class RolloutPool:
         config: Config,
         store: RunStore,
         backend: Backend,
-        runner: AttemptRunner,
+        model: ServedModel,
+        runner: Workbench | WorkerRunner,
         reward_function: RewardFunction | None,
     ) -> None:
-        self.model = runner.model
-        self.gateway = runner.gateway
+        self.model = model
         self.trials_dir = store.trials
         self._config = config
         self._store = store
@@ -60,16 +62,20 @@ class RolloutPool:
         self._slots = asyncio.Semaphore(config.rollout.concurrency)
         self._tasks: dict[str, asyncio.Task[Episode]] = {}
         """The asyncio task of each rollout that has been launched and not yet collected, by the rollout's name."""
-        self._verifiers = VerifierChecks(config, store)
+        self._verifiers = VerifierChecks(store, runner.run_check)
 
     @classmethod
     async def start(cls, config: Config, store: RunStore, model: ServedModel, backend: Backend) -> Self:
-        """Returns a pool whose agent is installed, and whose gateway is listening."""
+        """Returns a pool whose agent is installed, and whose gateway is listening or whose workers are started."""
         reward_function = None
         if config.rollout.reward_function:
             reward_function = await asyncio.to_thread(load_reward_function, config.rollout.reward_function)
-        runner = await AttemptRunner.start(config, store, model)
-        return cls(config, store, backend, runner, reward_function)
+        runner: Workbench | WorkerRunner
+        if config.rollout.workers:
+            runner = await WorkerRunner.start(config, store, model)
+        else:
+            runner = Workbench(config, store, await AttemptRunner.start(config, store, model))
+        return cls(config, store, backend, model, runner, reward_function)
 
     async def stop(self) -> None:
         try:
@@ -126,9 +132,9 @@ class RolloutPool:
             raise error
         return [[episodes[rollout.name] for rollout in group] for group in groups]
 
-    async def run_agent(self, session: RolloutSession, task: TaskRef, name: str) -> TrialFacts:
-        """Runs the agent on a task, in the trial folder `name`. It records no episode."""
-        return await self._runner.run_agent(session, task, name)
+    async def run_check[Result](self, check: Check[Result], task: TaskRef, name: str) -> Result:
+        """Runs a check where the rollouts run. It records no episode, and its trial folders end up in `trials_dir`."""
+        return await self._runner.run_check(check, task, name)
 
     def _forget(self, name: str) -> None:
         """Drops a rollout's task. Its exception is marked as seen: one fault fails many, and is reported once."""
@@ -190,8 +196,7 @@ class RolloutPool:
         name = episode_id(rollout.name, attempt)
         journal = open_journal(self._store, self._config, rollout)
         async with self._slots:
-            recorded = await asyncio.to_thread(journal.read)
-            result = await self._runner.run(Attempt(rollout, name, recorded), journal.append)
+            result = await self._runner.run_attempt(rollout, name, journal)
             if result.facts.fault and not self._backend.alive:
                 # Every rollout would fail alike, so none spends an attempt on it. The stage's retry starts it again.
                 raise TransientError(result.facts.fault[1])

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from seatrial.data.localization.answers import is_arctic_export
 from seatrial.rollout.harbor_patches import wrap_agent_run
 from seatrial.rollout.outcomes import classify
 from seatrial.rollout.trials import run_trial
+from seatrial.rollout.workbench import Check, Workbench
 from seatrial.runs.records import Outcome, TaskRef
 from seatrial.runs.store import RunStore
 
@@ -64,6 +66,10 @@ def give_command(trial: Trial, command: str, seconds: int) -> None:
     wrap_agent_run(trial, lambda _: run)
 
 
+async def _run_reference_agent(agent: ReferenceAgent, workbench: Workbench, task: TaskRef, name: str) -> Outcome:
+    return await reference_trial(workbench.config, workbench.store, task, name, agent)
+
+
 class VerifierChecks:
     """Finds out, once for each task, whether its verifier works without the policy's changes.
 
@@ -71,9 +77,11 @@ class VerifierChecks:
     repair it before resuming the run.
     """
 
-    def __init__(self, config: Config, store: RunStore) -> None:
-        self._config = config
+    def __init__(
+        self, store: RunStore, run_check: Callable[[Check[Outcome], TaskRef, str], Awaitable[Outcome]]
+    ) -> None:
         self._store = store
+        self._run_check = run_check
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._broken: set[str] = set()
 
@@ -93,7 +101,7 @@ class VerifierChecks:
                 agents.append("oracle")
             for agent in agents:
                 name = f"check-verifier-{task.digest[:12]}-{agent}"
-                outcome = await reference_trial(self._config, self._store, task, name, agent)
+                outcome = await self._run_check(partial(_run_reference_agent, agent), task, name)
                 if outcome.reward is not None:
                     await asyncio.to_thread(self._store.record_working_verifier, task)
                     return True

@@ -5,14 +5,16 @@ import logging
 import os
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from pathlib import Path
 
 from seatrial.base.errors import SeatrialError, SetupError
 from seatrial.base.paths import describe_missing, display_path
 from seatrial.base.progress import Progress
+from seatrial.cluster.jobs import SchedulerAddress
 from seatrial.sandboxes.jail.process import SandboxError
 from seatrial.task_making.bugs import Bug, UnusableBugError
+from seatrial.task_making.checking.on_workers import WorkersVerifier, verifying_on_workers
 from seatrial.task_making.checking.start import RunningSuites, start_suites
 from seatrial.task_making.checking.verification import BugVerifier, VerifiedBug
 from seatrial.task_making.history.reverts import Reverter, clone_with_history, shallow_clone_advice
@@ -39,10 +41,12 @@ async def make_tasks(
     seed: int = 0,
     source: str = "mutations",
     workers: int | None = None,
+    scheduler: SchedulerAddress | None = None,
 ) -> list[Path]:
     """Bring the number of tasks of `repo` in `out` up to `count`, or as near to it as possible, and return them.
 
-    `source` is `mutations` or `history`. Raises a `SetupError` if not even one task can be made.
+    `source` is `mutations` or `history`. With a `scheduler`, its workers try the bugs. Raises a `SetupError` if not
+    even one task can be made.
     """
     repo = repo.resolve()
     out = out.resolve()
@@ -63,12 +67,15 @@ async def make_tasks(
         made_before = len(journal.task_names)
         if made_before < count:
             try:
-                async with start_suites(repo, snapshot, workers or _default_workers()) as running:
+                async with (
+                    start_suites(repo, snapshot, workers or _default_workers()) as running,
+                    _open_verifier(running, scheduler) as verifier,
+                ):
                     if clone and source == "history":
                         bugs = Reverter(clone, snapshot, running.baseline).bugs()
                     else:
                         bugs = mutants(snapshot.folder, running.baseline, seed)
-                    await _TaskMaker(out, snapshot, running, recipe, journal).make(bugs, count)
+                    await _TaskMaker(out, snapshot, running, verifier, recipe, journal).make(bugs, count)
             except SandboxError as error:
                 raise SeatrialError(
                     f"A sandbox failed. The finished tasks are kept, and the same command makes the rest.\n{error}"
@@ -81,15 +88,30 @@ def _default_workers() -> int:
     return min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_WORKERS)
 
 
+def _open_verifier(
+    running: RunningSuites, scheduler: SchedulerAddress | None
+) -> AbstractAsyncContextManager[BugVerifier | WorkersVerifier]:
+    if scheduler:
+        return verifying_on_workers(scheduler, running.suites[0].environment, running.baseline)
+    return nullcontext(BugVerifier(running.suites, running.baseline))
+
+
 class _TaskMaker:
     """Tries one repository's bugs in parallel, and takes the verdicts in order, so that timing decides nothing."""
 
-    def __init__(self, out: Path, snapshot: Snapshot, running: RunningSuites, recipe: Recipe, journal: Journal) -> None:
+    def __init__(
+        self,
+        out: Path,
+        snapshot: Snapshot,
+        running: RunningSuites,
+        verifier: BugVerifier | WorkersVerifier,
+        recipe: Recipe,
+        journal: Journal,
+    ) -> None:
         self._out = out
         self._snapshot = snapshot
         self._environment = running.suites[0].environment
-        self._verifier = BugVerifier(running.suites, running.baseline)
-        self._ahead = len(running.suites) * _BUGS_AHEAD_PER_WORKER
+        self._verifier = verifier
         self._recipe = recipe
         self._journal = journal
         self._similar_bugs: list[VerifiedBug] = []
@@ -123,7 +145,8 @@ class _TaskMaker:
                     continue
                 seen.add(bug.digest)
                 started.append((bug, asyncio.create_task(self._verify(bug))))
-                while started and (len(started) >= self._ahead or started[0][1].done()):
+                ahead = self._verifier.capacity * _BUGS_AHEAD_PER_WORKER
+                while started and (len(started) >= ahead or started[0][1].done()):
                     yield started.popleft()
             while started:
                 yield started.popleft()

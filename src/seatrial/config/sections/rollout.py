@@ -1,18 +1,33 @@
 """The `rollout` section of a config."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_validator,
 )
 
 from seatrial.base.settings import Settings
+from seatrial.cluster.addresses import scheduler_address
 from seatrial.config.sections.fields import Text
+
+_MAX_LOCAL_WORKERS = 512
+
+
+def _count_or_address(value: Any) -> Any:
+    if value is None:
+        return 0
+    if isinstance(value, str) and not value.strip().lstrip("-").isdecimal():
+        return scheduler_address(value)
+    if type(value) not in (int, str) or not 0 <= int(value) <= _MAX_LOCAL_WORKERS:
+        raise ValueError(f"give a number of processes up to {_MAX_LOCAL_WORKERS}, or an address like tls://HOST:8786")
+    return int(value)
 
 
 class RolloutConfig(Settings):
@@ -38,6 +53,13 @@ the run in `run.continue_from`, if there is one."""
 default it is a third of `rollout.group_size`, and at least 2."""
     concurrency: PositiveInt = 32
     """The number of rollouts that run at the same time. Each has its own sandbox."""
+    workers: Annotated[int | str, BeforeValidator(_count_or_address)] = 0
+    """Where agents and their sandboxes run. 0 is the run's own process, and a number is that many processes on this \
+machine. An address such as `tls://head:8786` is a scheduler that `seatrial scheduler` runs. See docs/workers.md."""
+    certificates: Path | None = None
+    """The folder that `seatrial certificates` made. It is required if `rollout.workers` is an address."""
+    driver_port: Annotated[int, Field(ge=0, le=65535)] = 0
+    """The port at which a scheduler's workers reach the run's process. 0 picks a free port."""
     max_turns: PositiveInt = 10
     """The most model calls in one rollout."""
     max_tokens: PositiveInt = 1024
@@ -81,6 +103,14 @@ counts only in the baseline."""
         if not self.curriculum:
             return self.group_size
         return min(self.group_size, self.probe_size or max(2, round(self.group_size / 3)))
+
+    @model_validator(mode="after")
+    def _scheduler_needs_certificates(self) -> Self:
+        if isinstance(self.workers, str) and self.certificates is None:
+            raise ValueError(
+                "rollout.workers names a scheduler, so set rollout.certificates to the folder with its certificates"
+            )
+        return self
 
     @field_validator("top_p")
     @classmethod

@@ -32,6 +32,8 @@ class BugVerifier:
     """Verifies bugs, as many at once as it has suites. A verdict depends on no other bug."""
 
     def __init__(self, suites: Sequence[Suite], baseline: Baseline) -> None:
+        self.capacity = len(suites)
+        """How many bugs it verifies at once."""
         self._baseline = baseline
         self._idle_suites: asyncio.Queue[Suite] = asyncio.Queue()
         for suite in suites:
