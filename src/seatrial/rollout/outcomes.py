@@ -54,6 +54,7 @@ _PERMANENT_CAUSES = VERIFIER_CAUSES | {"invalid_task", "no_model_call", "prompt_
 _MAX_DETAIL_CHARS = 2000
 
 ADVICE_FOR_CAUSE = {
+    "endpoint": "See the log of the endpoint's server, or lower rollout.concurrency.",
     "invalid_task": "Repair the task, and resume the run.",
     "mcp_server": "Check that the task's MCP server starts, and lists its tools.",
     "no_model_call": "An agent must call the `api_base` that it is given, with its `api_key`.",

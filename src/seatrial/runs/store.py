@@ -1,6 +1,7 @@
 """Writes a run folder, as its one writer. Each record is durable before the work that depends on it begins."""
 
 import os
+import re
 import shutil
 import uuid
 from contextlib import suppress
@@ -126,6 +127,20 @@ class RunStore(RunFolder):
                 self._move_episode_aside(name)
         self._write("tasks.json", asdict(split, dict_factory=_without_nulls))
         return split
+
+    def replace_tasks(self, split: TaskSplit) -> None:
+        """For a folder that trains nothing, whose tasks may change freely between launches.
+
+        An evaluation's episodes are named after their task's place. Those of a place whose task has changed run again.
+        """
+        before = self.tasks() or TaskSplit((), ())
+        pairs = enumerate(zip(before.eval, split.eval, strict=False))
+        kept = {place for place, (old, new) in pairs if (old.name, old.digest) == (new.name, new.digest)}
+        for name in reversed(self.episode_ids()):  # Last attempts first, as above.
+            match = re.match(r"e\d+-t(\d+)-", name)
+            if match and int(match[1]) not in kept:
+                self._move_episode_aside(name)
+        self._write("tasks.json", asdict(split, dict_factory=_without_nulls))
 
     def record_working_verifier(self, task: TaskRef) -> None:
         self._write(f"verifiers/{task.digest}.json", {"task": task.name})

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.config import Config
+from seatrial.driver.endpoint_backend import EndpointBackend
 from seatrial.gateway.chat import Chat
+from seatrial.gateway.endpoints.model import EndpointModel
 from seatrial.gateway.replies import ReplyParser
 from seatrial.gateway.session import ServedModel
 from seatrial.reporting.timing import StepClock, TimedSampler
@@ -49,11 +51,13 @@ async def build_components(
     store.record_chat_template(chat.users_template)
     sampler = TimedSampler(backend.sampler, clock)
     model = ServedModel(chat, ReplyParser(chat), sampler, chat.context_tokens(config.rollout.max_context))
+    if isinstance(backend, EndpointBackend):
+        model = EndpointModel(chat, model.parser, sampler, model.context_tokens, backend.endpoint)
 
     examples = []
     if config.data.warm_start and not store.warm_start.exists():
         # Read now, so that a job with nothing to learn from is refused before a GPU starts.
-        examples = await asyncio.to_thread(demonstrations, config.data.warm_start, model, config.data.reward_key)
+        examples = await asyncio.to_thread(demonstrations, config.data.warm_start, model, config.data.reward_key, tasks)
 
     estimator = config.trainer.loss.advantage_estimator()
     selector = TaskSelector(
