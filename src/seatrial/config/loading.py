@@ -15,10 +15,13 @@ from seatrial.base.text import read_text
 from seatrial.config.arctic.variables import RecipeVariables
 from seatrial.config.explain import explain
 from seatrial.config.files import MAX_CONFIG_BYTES, parse_yaml, read_config_file
-from seatrial.config.keys import all_keys, assign, is_section
+from seatrial.config.keys import MISSING, all_keys, assign, is_section, lookup
 from seatrial.config.resuming import default_folder, with_stored_settings
 from seatrial.config.sections import Config, source_prefix
 from seatrial.config.warehouse import SNOWFLAKE, is_query
+
+UNNAMED_MODEL = "served-model"
+"""The `model.name` of a config that leaves the choice to an endpoint."""
 
 _PATHS_THAT_MUST_EXIST = (
     "model.chat_template",
@@ -36,17 +39,27 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _TABLE = re.compile(r"[A-Z_][A-Z0-9_$]*(\.[A-Z_][A-Z0-9_$]*){2}")
 
 
-def load_config(path: str | Path | None, overrides: Sequence[str] = (), *, from_env: bool = False) -> Config:
+def load_config(path: str | Path | None, overrides: Sequence[str] = (), **options: bool) -> Config:
     """Load a run's config, as `read_config` does. If the run has begun, it keeps each setting that is not given."""
-    return with_stored_settings(read_config(path, overrides, from_env=from_env))
+    return with_stored_settings(read_config(path, overrides, **options))
 
 
-def read_config(path: str | Path | None, overrides: Sequence[str] = (), *, from_env: bool = False) -> Config:
+def read_config(
+    path: str | Path | None,
+    overrides: Sequence[str] = (),
+    *,
+    from_env: bool = False,
+    only_scores: bool = False,
+    is_served: bool = False,
+) -> Config:
     """Read and validate a config. Raises a `SetupError` that names every wrong key, value and path.
 
     Overrides take precedence over the file, and the file over the Arctic recipe's variables. Variables with generic
     names, such as MODEL, count only with `from_env`. With no file, the recipe's defaults are used.
     A relative path in the file is relative to the file. Any other is relative to the working directory.
+
+    With `only_scores`, `data.eval` may stand in for `data.train`. With `is_served`, an endpoint has the model, so
+    `model.name` may be any text, or absent.
     """
     if path is None and not from_env:
         raise SetupError("Name a config file (`seatrial init` writes one), or pass --from-env.")
@@ -66,11 +79,15 @@ def read_config(path: str | Path | None, overrides: Sequence[str] = (), *, from_
             problems += error.problems
     variables = RecipeVariables(draft.values, draft.put, has_file=path is not None)
     variables.apply(include_generic=from_env)
+    draft.relax(only_scores, is_served)
     problems += variables.problems + draft.path_problems()
     try:
         config = Config.model_validate(draft.values)
     except ValidationError as error:
         problems = explain(error) + problems
+    else:
+        if not config.data.train and not (only_scores and config.data.eval):
+            problems.append("data.train: the list is empty. Name at least one source of tasks.")
     if problems:
         raise SetupError(*map(variables.with_variable_name, problems))
     config = variables.finish(config, keys=draft.written_keys())
@@ -94,6 +111,19 @@ class _Draft:
         paths = _PathResolver(base or Path.cwd())
         assign(self.values, key, paths.resolve(key, value))
         self._problems_by_key[key] = paths.problems  # Overriding a key also drops the problems of its earlier value.
+
+    def relax(self, only_scores: bool, is_served: bool) -> None:
+        """Fill in the required settings that an evaluation does without."""
+        if (
+            only_scores
+            and lookup(self.values, "data.eval") is not MISSING
+            and lookup(self.values, "data.train") is MISSING
+        ):
+            assign(self.values, "data.train", [])
+        if is_served and lookup(self.values, "model.name") is MISSING:
+            assign(self.values, "model.name", UNNAMED_MODEL)
+        if is_served and "model.name" in self._problems_by_key:
+            self._problems_by_key["model.name"] = []
 
     def written_keys(self) -> set[str]:
         return set(self._problems_by_key)

@@ -89,10 +89,10 @@ class StoredSettings:
         """Return the old and the new value of each setting that differs. A path that was only moved does not differ."""
         values = _by_dotted_key(config)
         moves = [(str(self._original_dir), str(self.run_dir))]
-        old_tasks = self._values["data.train"][0]["path"]
-        new_tasks = values["data.train"][0]["path"]
-        if _is_same(old_tasks, new_tasks, moves, tail_parts=1):
-            moves.append((old_tasks, new_tasks))
+        # The config of an evaluation may have no training source.
+        for old_source, new_source in zip(self._values["data.train"][:1], values["data.train"], strict=False):
+            if _is_same(old_source["path"], new_source["path"], moves, tail_parts=1):
+                moves.append((old_source["path"], new_source["path"]))
         changes = {}
         for key, new in values.items():
             old = self._values.get(key, MISSING)

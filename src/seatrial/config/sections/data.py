@@ -130,8 +130,8 @@ def source_names(sources: Sequence[Source]) -> list[str]:
 class DataConfig(Settings):
     """The tasks to train and evaluate on."""
 
-    train: Annotated[tuple[Source, ...], Field(min_length=1)]
-    """The tasks to train on: one source, or a list of sources."""
+    train: tuple[Source, ...]
+    """The tasks to train on: one source, or a list of sources. `seatrial eval` needs none if `data.eval` is set."""
     eval: tuple[Source, ...] = ()
     """The tasks to evaluate on: one source, or a list of sources. They are never trained on."""
     exclude: tuple[Text, ...] = ()
@@ -173,7 +173,7 @@ GitHub."""
     @field_validator("train")
     @classmethod
     def _some_source_is_drawn(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
-        if all(source.weight == 0 for source in sources):
+        if sources and all(source.weight == 0 for source in sources):
             raise ValueError("every source has the weight 0, so no task would be drawn. Raise one")
         return sources
 
