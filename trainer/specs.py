@@ -5,6 +5,7 @@ Each field has the name and the meaning of a setting in `config/`, which documen
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 
@@ -75,3 +76,15 @@ class TrainerSpec:
     loss: LossSpec
     lora: LoraSpec
     ranks: RanksSpec
+
+
+@dataclass(frozen=True)
+class CheckpointExport:
+    """Asks a worker to write a run's checkpoint into `folder`, as a whole model or as a LoRA's adapter alone."""
+
+    model: ModelSpec
+    trainer: TrainerSpec
+    seed: int
+    checkpoint: Path
+    folder: Path
+    as_adapter: bool

@@ -18,10 +18,14 @@ has_stopped = threading.Event()
 def call_flow(load: Callable[[], Callable[..., Any]], **parameters: Any) -> Any:
     """Runs a flow to its end. `load` imports and returns the flow, which takes seconds, while the server starts."""
     with telemetry_disabled(), prefect_api(while_starting=load):
-        work = _run_flow(load(), parameters)
-        if _has_event_loop():
-            return _run_in_thread(work)
-        return asyncio.run(work)
+        return run_blocking(_run_flow(load(), parameters))
+
+
+def run_blocking(work: Coroutine[Any, Any, Any]) -> Any:
+    """Runs a coroutine to its end, whether or not the caller's thread has an event loop."""
+    if _has_event_loop():
+        return _run_in_thread(work)
+    return asyncio.run(work)
 
 
 async def _run_flow(flow: Callable[..., Any], parameters: dict[str, Any]) -> Any:

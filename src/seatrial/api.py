@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,7 +11,7 @@ from seatrial import config as configs
 from seatrial.base.files import write_text
 from seatrial.base.paths import cache_dir
 from seatrial.config import Config
-from seatrial.flows.support.calling import call_flow
+from seatrial.flows.support.calling import call_flow, run_blocking
 
 if TYPE_CHECKING:
     from seatrial.reporting.frames import Run
@@ -62,6 +63,32 @@ def export(
     return [result.folder / name for name in result.names]
 
 
+def save(
+    run_dir: str | Path,
+    out: str | Path,
+    *,
+    checkpoint: str | int = "latest",
+    adapter: bool = False,
+    base_model: str | Path | None = None,
+    start_job: bool = False,
+) -> Path:
+    """Write a checkpoint as a model folder, as `seatrial save` does. Returns the folder."""
+    from seatrial.training.saving.checkpoint_model import needs_cortex_job, plan_save, save_model
+
+    base = None if base_model is None else str(base_model)
+    request = plan_save(
+        Path(run_dir), Path(out), str(checkpoint), as_adapter=adapter, base_model=base, start_job=start_job
+    )
+    if request.note:
+        logging.getLogger("seatrial").info("%s", request.note)
+    if needs_cortex_job(request):
+        run = str(request.run.path)
+        call_flow(_import_save_flow, run_dir=run, out=str(request.out), step=request.step, adapter=adapter)
+    else:
+        run_blocking(save_model(request))
+    return request.out
+
+
 def _absolute(path: str | Path) -> Path:
     return Path(path).expanduser().absolute()
 
@@ -76,6 +103,12 @@ def _import_score_flow() -> Callable[..., Any]:
     from seatrial.flows.evaluation import score
 
     return score
+
+
+def _import_save_flow() -> Callable[..., Any]:
+    from seatrial.flows.saving import save
+
+    return save
 
 
 def _config_path(config: str | Path | Config) -> str:

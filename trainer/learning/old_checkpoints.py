@@ -19,17 +19,18 @@ def stored_names(policy: Policy, folder: Path) -> dict[str, str]:
 
     A vision tower is left out. It never had a gradient, so it is still as it was published.
     """
-    return text_only.in_language_model(policy.model.config, _stored_shapes(folder))
+    return text_only.in_language_model(policy.model.config, stored_shapes(folder))
 
 
 def has_other_adapter(policy: Policy, folder: Path) -> bool:
     """Returns whether the policy is a mixture of experts with a LoRA, and the checkpoint's LoRA has other matrices."""
     if not policy.has_adapter or not has_known_experts(policy.model.config):
         return False
-    return _stored_shapes(folder) != {name: tuple(weight.shape) for name, weight in policy.trained().items()}
+    return stored_shapes(folder) != {name: tuple(weight.shape) for name, weight in policy.trained().items()}
 
 
-def _stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each of a checkpoint's weights, by the name that it has there."""
     shapes = {}
     for key, saved in FileSystemReader(folder).read_metadata().state_dict_metadata.items():
         if key.startswith("model.") and isinstance(saved, TensorStorageMetadata):

@@ -7,6 +7,7 @@ the rotary embedding.
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,26 +32,33 @@ _TOKENIZER_FILES = (
 )
 
 
-def export(policy: Policy, folder: Path) -> None:
+def export(policy: Policy, folder: Path, *, consume: bool = False) -> None:
     """Writes a float32 model with its tokenizer. A LoRA is merged into it, and also saved alone under `adapter/`.
 
-    Every rank must call this, and the first one writes.
+    Every rank must call this, and the first one writes. With `consume`, the frozen weights are not copied first. That
+    saves their memory, but merging changes them, so the policy must not be used again.
     """
     if policy.ranks.rank > 0:
         policy.join_weight_gather(trained_only=False)
         return
-    model = policy.plain_copy(_CPU, torch.float32)
+    model = policy.plain_copy(_CPU, torch.float32, share_frozen=consume)
     untied = adapts_tied_weights(model)
     if policy.has_adapter:
-        model.save_pretrained(folder / "adapter", save_embedding_layers=False)
-        if text_only.loads_vision_model(published_config(policy.source).get("model_type")):
-            vision_language.rename_adapter_weights(folder / "adapter")
+        _write_peft_adapter(model, model.state_dict(), policy.source, folder / "adapter")
         if untied:
             _untie_head(model)
         model = model.merge_and_unload()
     in_vision_model = _write_model(model, policy.source, folder, untied=untied)
+    _give_ordinary_modes(folder)
     if in_vision_model:
         _copy_published(policy.source, vision_language.PROCESSOR_FILES, folder, download=True)
+    write_tokenizer(policy.source, folder)
+
+
+def export_adapter(policy: Policy, folder: Path) -> None:
+    """Writes the LoRA of an unsharded policy as peft loads it, with the tokenizer."""
+    weights = {name: weight.detach() for name, weight in policy.model.named_parameters()}
+    _write_peft_adapter(policy.meta_model, weights, policy.source, folder)
     write_tokenizer(policy.source, folder)
 
 
@@ -65,6 +73,7 @@ def save_weights(policy: Policy, folder: Path) -> None:
         _write_adapter(policy, folder)
     else:
         _write_model(policy.plain_copy(_CPU, policy.dtype), policy.source, folder)
+        _give_ordinary_modes(folder)
 
 
 def write_tokenizer(source: ModelSpec, folder: Path) -> None:
@@ -73,12 +82,21 @@ def write_tokenizer(source: ModelSpec, folder: Path) -> None:
     _copy_published(source, _TOKENIZER_FILES, folder, download=False)
 
 
+def _write_peft_adapter(model: Any, weights: dict[str, torch.Tensor], source: ModelSpec, folder: Path) -> None:
+    model.active_peft_config.revision = source.revision
+    model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+    if text_only.loads_vision_model(published_config(source).get("model_type")):
+        vision_language.rename_adapter_weights(folder)
+    _give_ordinary_modes(folder)
+
+
 def _write_adapter(policy: Policy, folder: Path) -> None:
     weights = {name: weight.to(_CPU) for name, weight in policy.whole_weights(trained_only=True)}
     policy.meta_model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
     separate_expert_adapters(policy.model.config, folder)
     if vision_language.is_language_part(policy.model, policy.source):
         vision_language.rename_adapter_weights(folder)
+    _give_ordinary_modes(folder)
 
 
 def _write_model(model: Any, source: ModelSpec, folder: Path, *, untied: bool = False) -> bool:
@@ -106,6 +124,17 @@ def _write_config(source: ModelSpec, folder: Path, dtype: str, *, untied: bool) 
         if untied:
             section["tie_word_embeddings"] = False
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _give_ordinary_modes(folder: Path) -> None:
+    """safetensors makes files that only their owner can read. They get the mode of the config, which follows the umask.
+
+    Reading the umask itself means changing it, which other threads would notice.
+    """
+    config_file = next(file for name in ("config.json", "adapter_config.json") for file in folder.glob(name))
+    for file in folder.glob("*.safetensors"):
+        with suppress(PermissionError):  # Some network file systems have no modes.
+            shutil.copymode(config_file, file)
 
 
 def _untie_head(model: Any) -> None:

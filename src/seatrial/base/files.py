@@ -4,6 +4,7 @@ Even after a crash, a reader sees either the whole of what was written here, or 
 """
 
 import fcntl
+import glob
 import hashlib
 import json
 import os
@@ -87,9 +88,13 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
         shutil.copyfile(source, target)
 
 
-def remove_abandoned(folder: Path) -> None:
-    """Remove the temporary folders that `new_folder` left in `folder` because its process died."""
-    for partial in folder.glob(f".*{PARTIAL}/"):
+def remove_abandoned(folder: Path, *, name: str | None = None) -> None:
+    """Remove the temporary folders that `new_folder` left in `folder` because its process died.
+
+    In a folder that is the user's, give the `name` that was being written. Nothing else is then touched.
+    """
+    pattern = "*" if name is None else f"{glob.escape(name)}.{'[0-9a-f]' * 8}"
+    for partial in folder.glob(f".{pattern}{PARTIAL}/"):
         with suppress(OSError):
             descriptor = os.open(partial, os.O_RDONLY)
             try:

@@ -76,9 +76,6 @@ def absolute_path(path: str | Path) -> Path:
 
 def run_folder(run_dir: Path) -> Path:
     """Return the folder that RUN_DIR means. A default folder has a hash in its name, so its config may be given too."""
-    from seatrial.runs.schedules.folders import folder_of
+    from seatrial.runs.schedules.folders import resolve_folder
 
-    path = absolute_path(run_dir)
-    if path.is_file() and path.suffix.lower() in (".yaml", ".yml", ".toml", ".json"):
-        return folder_of(config_arguments(str(path), []).load())
-    return path
+    return resolve_folder(run_dir)

@@ -1,14 +1,17 @@
 """Saves the model of a finished run, and writes the closing summary."""
 
+import shlex
 import shutil
 from pathlib import Path
 
 from seatrial.base.files import new_folder, read_json, write_json, write_text
 from seatrial.base.paths import display_path
 from seatrial.gateway.chat import Chat
+from seatrial.runs.best_checkpoint import best_checkpoint
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.reading import was_applied
 from seatrial.runs.store import RunStore
+from seatrial.training.saving.model_card import write_model_card
 from seatrial.training.weights import WeightManager
 
 
@@ -22,6 +25,7 @@ async def save_final_model(store: RunStore, weights: WeightManager, chat: Chat) 
     with new_folder(store.model) as folder:
         await weights.backend.export(folder)
         save_users_template(folder, chat)
+        write_model_card(folder, store, step)
     store.record_model(step)
 
 
@@ -55,6 +59,10 @@ def closing_summary(folder: RunFolder) -> list[str]:
         change = f"{before['avg_score']:.2f} before training, {after['avg_score']:.2f} after {after['step']} steps"
         lines.append(f"Reward on {after['tasks']} held-out tasks: {change}.")
     lines.append(_describe_model(folder))
+    best = best_checkpoint(folder)
+    if best and best.step != folder.steps_done():
+        run_dir = shlex.quote(display_path(folder.path))
+        lines.append(f"{best.sentence()} To use it: seatrial save {run_dir} best-model --checkpoint best")
     lines.append(f"Report: {display_path(folder.report)}")
     return lines
 

@@ -22,6 +22,7 @@ from seatrial.trainer.backends.local.messages import EngineSpec, Footprint, Rank
 from seatrial.trainer.backends.local.sending.sender import WeightSender
 from seatrial.trainer.faults import Notice
 from seatrial.trainer.learning.checkpoints import load_checkpoint, save_checkpoint, start_checkpoint
+from seatrial.trainer.learning.exporting import export_checkpoint
 from seatrial.trainer.learning.learner import Learner
 from seatrial.trainer.learning.old_checkpoints import has_other_adapter
 from seatrial.trainer.learning.ranks import host_store, join_process_group, with_sequence_groups
@@ -34,7 +35,7 @@ from seatrial.trainer.model.sharding import SINGLE_RANK, Ranks
 from seatrial.trainer.model.sizing import cache_states, cache_tokens
 from seatrial.trainer.protocols import Batch, Metrics
 from seatrial.trainer.sampling.sampler import BuiltinSampler
-from seatrial.trainer.specs import LossSpec, ModelSpec
+from seatrial.trainer.specs import CheckpointExport, LossSpec, ModelSpec
 from seatrial.trainer.tokenizer import TokenizerSpec
 
 
@@ -120,6 +121,10 @@ class Engine:
 
     def export(self, folder: Path) -> None:
         saving.export(self.learner.policy, folder)
+
+    def export_checkpoint(self, export: CheckpointExport) -> None:
+        """Needs no `start`, and leaves no model loaded."""
+        export_checkpoint(export)
 
     def _load(self, spec: EngineSpec, ranks: Ranks) -> None:
         self._spec = spec

@@ -1,1 +1,4 @@
-"""Tells whether one model scores better than another. `paired` holds the statistics, which read no file."""
+"""Tells whether one model scores better than another.
+
+`sides` reads the two evaluations, `paired` holds the statistics, and `result` joins them and adds the warnings.
+"""

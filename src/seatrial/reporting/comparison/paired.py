@@ -125,10 +125,10 @@ def detectable_difference(tasks: int, samples: int = 1) -> float | None:
     sampling_variance = 2 * (1 / 6) / samples  # The mean of p(1 - p) over such tasks is 1/6, on each of two sides.
     variance_of_gains = 0.02  # Tasks do not all gain alike.
     standard_error = math.sqrt((sampling_variance + variance_of_gains) / tasks)
-    beyond_noise = (_student_quantile(tasks - 1) + _POWER_QUANTILE) * standard_error
+    beyond_noise = (student_quantile(tasks - 1) + _POWER_QUANTILE) * standard_error
     unseen = _unseen_share(tasks)
-    largest_move = min(1.0, beyond_noise + 2 * math.sqrt(sampling_variance + variance_of_gains))
-    beyond_unseen_tasks = largest_move * unseen / (1 - unseen) + _POWER_QUANTILE * standard_error
+    typical_move = max(1 / samples, beyond_noise)
+    beyond_unseen_tasks = typical_move * unseen / (1 - unseen) + _POWER_QUANTILE * standard_error
     return min(1.0, max(beyond_noise, beyond_unseen_tasks))
 
 
@@ -143,12 +143,12 @@ def _interval(differences: list[float], pairs: list[tuple[list[float], list[floa
     if len(differences) == 1:
         return -scale, scale
     mean = statistics.fmean(differences)
-    largest_move = _largest_likely_move(differences, max(rewards) - min(rewards) or scale)
-    unseen = _unseen_share(len(differences))
-    student = _student_quantile(len(differences) - 1) * math.sqrt(_variance(differences) / len(differences))
+    reward_range = max(rewards) - min(rewards) or scale
+    negated = [-each for each in differences]
+    student = student_quantile(len(differences) - 1) * math.sqrt(_variance(differences) / len(differences))
     symmetric = max(student, _NORMAL_QUANTILE * _sampling_error(pairs))
-    below = max(symmetric, _skewed_margin([-each for each in differences]), unseen * (largest_move + mean))
-    above = max(symmetric, _skewed_margin(differences), unseen * (largest_move - mean))
+    below = max(symmetric, _skewed_margin(negated), _unseen_margin(negated, reward_range))
+    above = max(symmetric, _skewed_margin(differences), _unseen_margin(differences, reward_range))
     if scale == 1:
         return max(-1.0, mean - below), min(1.0, mean + above)
     return mean - below, mean + above
@@ -162,11 +162,16 @@ def _unseen_share(tasks: int) -> float:
     return float(1 - _TAIL ** (1 / tasks))
 
 
-def _largest_likely_move(differences: list[float], reward_range: float) -> float:
-    """How far an unseen task may move. After k moves, the next is the largest with a chance of 1 in k + 1."""
+def _unseen_margin(differences: list[float], reward_range: float) -> float:
+    """How much higher the mean would be if the unseen tasks all gained.
+
+    They gain as much as any task did, or as the tasks that moved did on average. After k moves, the next is the largest
+    with a chance of 1 in k + 1, and may then span the whole range.
+    """
     moves = [abs(each) for each in differences if each]
-    largest = max(moves, default=0.0)
-    return largest + (reward_range - largest) / (len(moves) + 1)
+    likely_gain = max(*differences, statistics.fmean(moves or [0.0]))
+    gain = likely_gain + (reward_range - likely_gain) / (len(moves) + 1)
+    return _unseen_share(len(differences)) * (gain - statistics.fmean(differences))
 
 
 def _sampling_error(pairs: list[tuple[list[float], list[float]]]) -> float:
@@ -207,7 +212,7 @@ def _squared_deviations(values: list[float]) -> float:
     return math.fsum((value - mean) ** 2 for value in values)
 
 
-def _student_quantile(degrees: int) -> float:
+def student_quantile(degrees: int) -> float:
     """The 97.5% quantile of Student's t. From three degrees of freedom on, Fisher's expansion is within 0.2% of it."""
     if degrees <= 2:
         return (12.706, 4.303)[degrees - 1]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from seatrial.config import Config
+from seatrial.config import Config, load_config
 from seatrial.config.resuming import StoredSettings, config_name_of
 from seatrial.runs.schedules.series import Series
 
@@ -32,6 +32,14 @@ def folder_of(config: Config, schedule: str | None = None) -> Path:
     if found:
         return found[0].path.parent
     return config.run_dir
+
+
+def resolve_folder(path: Path) -> Path:
+    """Returns the folder that a user's RUN_DIR means, which may be given as its config."""
+    path = path.expanduser().absolute()
+    if path.is_file() and path.suffix.lower() in (".yaml", ".yml", ".toml", ".json"):
+        return folder_of(load_config(path))
+    return path
 
 
 def _names_its_folder(config: Config) -> bool:

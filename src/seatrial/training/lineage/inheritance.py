@@ -9,6 +9,7 @@ from seatrial.base.errors import SetupError
 from seatrial.base.files import link_or_copy, new_folder
 from seatrial.base.paths import display_path
 from seatrial.config import Config
+from seatrial.config.keys import shapes_weights
 from seatrial.config.resuming import StoredSettings
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.manifests import find_damage
@@ -18,8 +19,6 @@ from seatrial.runs.store import RunStore
 from seatrial.training.task_selection.earlier_rewards import copy_inherited_rewards
 
 logger = logging.getLogger(__name__)
-
-_KEYS_THAT_SHAPE_WEIGHTS = ("model.name", "model.revision", "trainer.backend", "trainer.freeze", "trainer.lora.")
 
 
 async def inherit_checkpoint(config: Config, store: RunStore) -> None:
@@ -75,7 +74,7 @@ async def _last_intact_checkpoint(folder: RunFolder) -> int | None:
 def _refuse_other_weights(config: Config, earlier: RunFolder) -> None:
     problems = []
     for key, (old, new) in StoredSettings(earlier.path).changes(config).items():
-        if key.startswith(_KEYS_THAT_SHAPE_WEIGHTS):
+        if shapes_weights(key):
             problems.append(
                 f"run.continue_from: {display_path(earlier.path)} has {key}={old}, so its checkpoint does not fit "
                 f"{new}. Put the setting back, or start a new run in another run.dir."

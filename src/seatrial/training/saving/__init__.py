@@ -1,0 +1,1 @@
+"""Turns a checkpoint into a model folder, for `seatrial save`, and writes the card of every saved model."""
