@@ -5,6 +5,7 @@ this record.
 """
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 
@@ -26,3 +27,5 @@ class TokenizerSpec:
     """The tokenizer's own description of how to parse a reply, if it has one."""
     max_positions: int | None
     """The longest context that the model's config allows."""
+    now: datetime | None = None
+    """The time that a chat template gets when it asks for the time. By default it is the real one."""

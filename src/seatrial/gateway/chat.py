@@ -11,7 +11,7 @@ from seatrial.base.errors import SetupError
 from seatrial.gateway.templates import probes
 from seatrial.gateway.templates.control_tokens import MASK, find_control_tokens, unmasked
 from seatrial.gateway.templates.endings import EndingFinder
-from seatrial.gateway.templates.jinja import JinjaTemplate, Message, TemplateError, Tools
+from seatrial.gateway.templates.jinja import JinjaTemplate, Message, TemplateError, Tools, at_fixed_time
 from seatrial.gateway.templates.rendering import ChatTemplate
 from seatrial.trainer.config import ModelConfig
 from seatrial.trainer.tokenizer import TokenizerSpec
@@ -145,6 +145,6 @@ def _jinja_templates(
             "model.chat_template to a file with a Jinja chat template."
         )
     variables = vocabulary.special_tokens | model.chat_template_kwargs
-    plain = JinjaTemplate(users_template or vocabulary.chat_template, variables, model.name)
-    with_tools = JinjaTemplate(users_template or vocabulary.tools_template, variables, model.name)
-    return plain, with_tools
+    plain = at_fixed_time(users_template or vocabulary.chat_template, vocabulary.now)
+    with_tools = at_fixed_time(users_template or vocabulary.tools_template, vocabulary.now)
+    return JinjaTemplate(plain, variables, model.name), JinjaTemplate(with_tools, variables, model.name)

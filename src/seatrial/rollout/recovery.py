@@ -31,4 +31,4 @@ def at_run_date(tokenizer: TokenizerSpec, folder: RunFolder) -> TokenizerSpec:
     Many templates write today's date into the system prompt. After midnight, no recorded prompt would come up again.
     """
     created = datetime.fromisoformat(folder.header()["created"])
-    return replace(tokenizer, special_tokens=tokenizer.special_tokens | {"strftime_now": created.strftime})
+    return replace(tokenizer, now=created)

@@ -1,7 +1,10 @@
 """Runs a chat template as transformers does, without loading a tokenizer, which would import torch."""
 
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -12,6 +15,8 @@ from seatrial.base.text import well_formed
 type Message = dict[str, Any]
 """A message in the form that transformers' chat templates take."""
 type Tools = list[dict[str, Any]] | None
+
+_ASKS_FOR_TIME = re.compile(r"""\bstrftime_now\(\s*(?P<quote>["'])(?P<format>[^"'\\]*)(?P=quote)\s*\)""")
 
 
 class TemplateError(ValueError):
@@ -37,3 +42,10 @@ class JinjaTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise TemplateError(f"The chat template of {self.model_name} failed: {first_line(error)}") from error
         return well_formed(rendered[0][0])
+
+
+def at_fixed_time(source: str, now: datetime | None) -> str:
+    """Writes `now` into a template wherever it asks for the time. transformers lets no variable be a function."""
+    if now is None:
+        return source
+    return _ASKS_FOR_TIME.sub(lambda call: json.dumps(now.strftime(call["format"])), source)
