@@ -282,8 +282,8 @@ async def test_the_driver_ends_the_snowflake_sandboxes_of_a_lost_machine(cluster
     sections = {"rollout": cluster.settings, "sandbox": {"type": "snowflake"}}
     async with collecting(tmp_path / "run", write_task(tmp_path / "task"), scripted_model(gate), 1, **sections):
         await until(lambda: gate.waiting)
-        assert len(account.live()) == 1
+        assert len(account.live) == 1
         for watchdog in descendants(cluster.process("remote"), "watchdog"):
             watchdog.kill()
         cluster.kill("remote")
-        await until(lambda: not account.live() and not list(tmp_path.glob("run/leases/*")))
+        await until(lambda: not account.live and not list(tmp_path.glob("run/leases/*")))

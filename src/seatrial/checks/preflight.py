@@ -21,6 +21,7 @@ from seatrial.gateway.session import ServedModel
 from seatrial.reporting.trackers import check_trackers
 from seatrial.rollout.attempts import connect_gateway
 from seatrial.rollout.shaping import load_reward_function
+from seatrial.rollout.workers.runner import check_workers
 from seatrial.runs.resuming.commands import new_run_command
 from seatrial.runs.store import RunStore
 from seatrial.sandboxes.registry import check_sandbox
@@ -135,9 +136,17 @@ async def _check_in_driver(config: Config, problems: _Problems, keep_broken: boo
     await problems.check(asyncio.to_thread(_check_advantage, config.trainer.loss))
     if config.rollout.reward_function:
         await problems.check(asyncio.to_thread(load_reward_function, config.rollout.reward_function))
-    sandbox = await problems.check(asyncio.to_thread(check_sandbox, config.sandbox, config.rollout.concurrency))
+    await problems.check(asyncio.to_thread(check_workers, config))
+    sandbox = await problems.check(asyncio.to_thread(_check_sandbox, config))
     agent_class = await problems.check(asyncio.to_thread(trainable_agent_class, config))
     return sandbox, agent_class
+
+
+def _check_sandbox(config: Config) -> str:
+    workers = config.rollout.workers
+    if isinstance(workers, str) and config.sandbox.type != "snowflake":  # This machine need not be able to run one.
+        return f"{config.sandbox.type}, on the workers of {workers}, which each check it"
+    return check_sandbox(config.sandbox, config.rollout.concurrency)
 
 
 def _check_tasks(config: Config, keep_broken: bool) -> None:

@@ -16,7 +16,6 @@ from seatrial.gateway.server import without_keys
 from seatrial.gateway.session import ServedModel
 from seatrial.rollout.attempts import AttemptRunner
 from seatrial.rollout.attempts import Rollout as Rollout
-from seatrial.rollout.attempts import connect_gateway as connect_gateway
 from seatrial.rollout.error_budget import too_many_errors
 from seatrial.rollout.outcomes import TrialFacts, classify
 from seatrial.rollout.recovery import open_journal

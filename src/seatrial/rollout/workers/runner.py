@@ -20,6 +20,7 @@ from seatrial.cluster.processes import LocalProcesses
 from seatrial.config import Config
 from seatrial.data.localization.answers import is_arctic_export
 from seatrial.data.localization.prepared import prepared_task
+from seatrial.gateway.endpoints.model import EndpointModel
 from seatrial.gateway.session import ServedModel
 from seatrial.rollout.attempts import Attempt, AttemptResult, Rollout
 from seatrial.rollout.workbench import Check
@@ -99,7 +100,11 @@ class WorkerRunner:
             nonlocal runs
             runs += 1
             attempt = Attempt(rollout, name, await asyncio.to_thread(journal.read))
-            callbacks: Handlers = {"sample": SampleServer(self._model.sampler).sample, "record": journal.append}
+            callbacks: Handlers = {
+                "sample": SampleServer(self._model.sampler).sample,
+                "record": journal.append,
+                "note_outage": self._note_outage,
+            }
             return partial(trial_jobs.run_attempt, attempt, task), callbacks
 
         result, trials = await self.cluster.run(f"The rollout {rollout.name}", prepare, rollout.task.family)
@@ -117,6 +122,11 @@ class WorkerRunner:
         result, trials = await self.cluster.run(f"The check of {task.name}", prepare, task.family)
         await asyncio.to_thread(self._write_trials, trials)
         return result
+
+    async def _note_outage(self, outage: str, has_tools: bool) -> None:
+        assert isinstance(self._model, EndpointModel)
+        self._model.endpoint.outage = outage
+        self._model.endpoint.has_tools = has_tools
 
     async def _to_send(self, task: TaskRef) -> SentTask:
         if isinstance(self._config.rollout.workers, int):

@@ -4,18 +4,20 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
 from seatrial.agents.command_line.installing import programs_cache
 from seatrial.agents.launch import check_agent, install_agent, trainable_agent_class
 from seatrial.agents.registry import runs_in_sandbox
-from seatrial.base.errors import SetupError
+from seatrial.base.errors import SetupError, remember_secret
 from seatrial.cluster.files import FileReceiver
 from seatrial.cluster.jobs import DriverConnection
 from seatrial.config import Config
 from seatrial.gateway.chat import Chat
+from seatrial.gateway.endpoints.client import Endpoint
+from seatrial.gateway.endpoints.model import EndpointModel
 from seatrial.gateway.replies import ReplyParser
 from seatrial.gateway.session import ServedModel
 from seatrial.rollout.attempts import AttemptRunner
@@ -36,9 +38,8 @@ class _ModelSpec:
 
     tokenizer: TokenizerSpec
     context_tokens: int
-    kind: type[ServedModel]
-    own_fields: dict[str, Any]
-    """Those that a subclass adds, such as an endpoint."""
+    endpoint: Endpoint | None
+    """The outside server that answers instead of the sampler, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,9 @@ def _describe_model(model: ServedModel) -> _ModelSpec:
     template = model.chat.users_template
     if template:
         tokenizer = replace(tokenizer, chat_template=template, tools_template=template)
-    own_names = [field.name for field in fields(model)[len(fields(ServedModel)) :]]
-    return _ModelSpec(tokenizer, model.context_tokens, type(model), {name: getattr(model, name) for name in own_names})
+    if isinstance(model, EndpointModel):
+        return _ModelSpec(tokenizer, model.context_tokens, model.endpoint)
+    return _ModelSpec(tokenizer, model.context_tokens, None)
 
 
 @asynccontextmanager
@@ -147,4 +149,8 @@ async def _with_received_files(config: Config, files: FileReceiver) -> Config:
 def _build_model(config: Config, spec: _ModelSpec) -> ServedModel:
     chat = Chat(config.model, spec.tokenizer)
     no_sampler = cast(Sampler, None)  # Each attempt brings its own.
-    return spec.kind(chat, ReplyParser(chat), no_sampler, spec.context_tokens, **spec.own_fields)
+    if spec.endpoint is None:
+        return ServedModel(chat, ReplyParser(chat), no_sampler, spec.context_tokens)
+    for secret in spec.endpoint.address.secrets:
+        remember_secret(secret)
+    return EndpointModel(chat, ReplyParser(chat), no_sampler, spec.context_tokens, spec.endpoint)

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from seatrial.base.paths import cache_dir, diagnose_full_disk
 from seatrial.cluster.files import FileReceiver, PackedFolder, pack_folder
 from seatrial.cluster.jobs import CallBack
+from seatrial.gateway.endpoints.model import EndpointModel
 from seatrial.rollout.attempts import Attempt, AttemptResult
 from seatrial.rollout.workbench import Check, Workbench
 from seatrial.rollout.workers.sampling import DriversSampler
@@ -48,10 +49,15 @@ async def run_attempt(
         await call_back("record", entry)
 
     runner = copy.copy(run.workbench.runner)
-    runner.model = replace(runner.model, sampler=DriversSampler(call_back))
+    model = replace(runner.model, sampler=DriversSampler(call_back))
+    if isinstance(model, EndpointModel):  # An outage is the driver's to keep, because only it finds out when one ends.
+        model = replace(model, endpoint=replace(model.endpoint, outage=None))
+    runner.model = model
     rollout = replace(attempt.rollout, task=await _receive(task, run))
     async with _collecting_trials(run, attempt.name) as trials:
         result = await runner.run(replace(attempt, rollout=rollout), record)
+    if isinstance(model, EndpointModel) and model.endpoint.outage:
+        await call_back("note_outage", model.endpoint.outage, model.endpoint.has_tools)
     return result, trials
 
 
