@@ -155,7 +155,7 @@ async def test_a_run_that_is_killed_or_extended_makes_the_batches_of_an_unbroken
     trainer = {"max_staleness": staleness, "max_training_steps": 7}
     unbroken = await Run(tmp_path / "unbroken", tasks_of(3), trainer=trainer, group_size=6).steps(7)
     await Run(tmp_path / "run", tasks_of(3), trainer=trainer | {"max_training_steps": 3}, group_size=6).steps(3)
-    for lives in (5, 14, 23, 11):
+    for lives in (5, 9, 13, 7):
         with pytest.raises(KilledError):
             await Run(tmp_path / "run", tasks_of(3), lives, trainer, group_size=6).steps(7)
     assert await Run(tmp_path / "run", tasks_of(3), trainer=trainer, group_size=6).steps(7) == unbroken
