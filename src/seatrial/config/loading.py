@@ -32,6 +32,7 @@ _PATHS_THAT_MUST_EXIST = (
     "agent.kwargs.system_prompt_file",
 )
 _OUTPUT_PATHS = ("run.dir", "trainer.vllm.weights_dir")
+_READ_AT_FIRST = ("rollout.curriculum_from", "rollout.prefixes_from")
 _INTERVALS = ("trainer.eval_interval", "trainer.checkpoint_interval")
 """0 turns these off. SkyRL uses -1 for that, so -1 is accepted too."""
 _ROW_SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
@@ -70,13 +71,7 @@ def read_config(
         config_name = file.stem
         for key, value in _flatten(read_config_file(file), ""):
             draft.put(key, value, file.parent)
-    problems: list[str] = []
-    for override in overrides:
-        try:
-            for key, value in _parse_override(override):
-                draft.put(key, value)
-        except SetupError as error:
-            problems += error.problems
+    problems = _put_overrides(draft, overrides)
     variables = RecipeVariables(draft.values, draft.put, has_file=path is not None)
     variables.apply(include_generic=from_env)
     draft.relax(only_scores, is_served)
@@ -95,6 +90,32 @@ def read_config(
         return config
     config = config.with_origins(replace(config.origins, config_name=config_name))
     return config.in_folder(default_folder(config))
+
+
+def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    """Return the config with these KEY=VALUE settings. Only their own paths need to exist."""
+    draft = _Draft()
+    draft.values = config.model_dump(mode="json")
+    problems = _put_overrides(draft, overrides) + draft.path_problems()
+    try:
+        config = Config.model_validate(draft.values)
+    except ValidationError as error:
+        problems = explain(error) + problems
+    if problems:
+        raise SetupError(*problems)
+    return config
+
+
+def _put_overrides(draft: "_Draft", overrides: Sequence[str]) -> list[str]:
+    """Set the overrides in the draft, and return the problems of those that cannot be parsed."""
+    problems: list[str] = []
+    for override in overrides:
+        try:
+            for key, value in _parse_override(override):
+                draft.put(key, value)
+        except SetupError as error:
+            problems += error.problems
+    return problems
 
 
 class _Draft:
@@ -195,7 +216,7 @@ class _PathResolver:
         if key == "model.name":
             return self._model(value)
         # An earlier run need not exist, because it may be gone once this run has begun.
-        is_earlier_run = key == "rollout.curriculum_from" or (key == "run.continue_from" and value != "last")
+        is_earlier_run = key in _READ_AT_FIRST or (key == "run.continue_from" and value != "last")
         is_program_path = key == "trainer.vllm.program" and "/" in value
         is_checked_later = key == "rollout.certificates"  # A run folder must open on a machine that lacks them.
         if key in _OUTPUT_PATHS or is_earlier_run or is_program_path or is_checked_later:

@@ -74,7 +74,14 @@ class StoredSettings:
 
     def as_of_now(self) -> dict[str, Any]:
         """Return the settings by dotted key, with the new location of each path that moved with the run folder."""
-        return {key: self._relocated(value) for key, value in self._values.items()}
+        return {key: self.relocated(value) for key, value in self._values.items()}
+
+    def config(self) -> Config:
+        """Return the config of the run's last launch, with the paths that have moved together with the run folder."""
+        values: dict[str, Any] = {}
+        for key, value in self._values.items():
+            assign(values, key, self.relocated(value))
+        return Config.model_validate(values)
 
     def conflicts(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """Return the old and the new value of each setting that the user gave and that would change past steps."""
@@ -134,7 +141,7 @@ class StoredSettings:
         for key in current | self._values:
             value = current.get(key, MISSING)
             if key not in given and inherits(key) and not _is_never_inherited(key):
-                value = self._relocated(self._values.get(key, MISSING))
+                value = self.relocated(self._values.get(key, MISSING))
             if value is not MISSING:
                 assign(merged, key, value)
             if value != current.get(key, MISSING):
@@ -143,12 +150,12 @@ class StoredSettings:
         origins = replace(config.origins, given=frozenset(given), inherited=tuple(notes))
         return Config.model_validate(merged).with_origins(origins)
 
-    def _relocated(self, value: Any) -> Any:
+    def relocated(self, value: Any) -> Any:
         """Return a stored value, with the new location of each path that has moved together with the run folder."""
         if isinstance(value, dict):
-            return {name: self._relocated(inner) for name, inner in value.items()}
+            return {name: self.relocated(inner) for name, inner in value.items()}
         if isinstance(value, list):
-            return [self._relocated(inner) for inner in value]
+            return [self.relocated(inner) for inner in value]
         if _is_path(value) and not os.path.exists(value):
             moved = _moved_with(value, str(self._original_dir), str(self.run_dir))
             if os.path.exists(moved):

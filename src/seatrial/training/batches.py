@@ -7,16 +7,19 @@ from collections.abc import Mapping, Sequence
 from seatrial.base.errors import SeatrialError
 from seatrial.config import Config
 from seatrial.reporting.metrics import has_signal
-from seatrial.rollout.pool import Rollout, RolloutPool, seed_for
+from seatrial.rollout.attempts import Rollout
+from seatrial.rollout.pool import RolloutPool, seed_for
 from seatrial.runs.advantages import episode_advantages
 from seatrial.runs.episodes import Episode
-from seatrial.runs.records import BatchRecord
+from seatrial.runs.records import TEACHER, BatchRecord, GroupResult
 from seatrial.runs.routing import restore_routing
 from seatrial.runs.store import RunStore
 from seatrial.trainer.algorithms.advantages import AdvantageEstimator
 from seatrial.trainer.protocols import Example
-from seatrial.trainer.turns import turns_for_training
+from seatrial.trainer.turns import Turn, turns_for_training
+from seatrial.training.full_rewards import full_rewards
 from seatrial.training.task_selection.curriculum import baseline_rewards, probe_agrees
+from seatrial.training.task_selection.prefixes import group_result
 from seatrial.training.task_selection.selector import Draw, TaskSelector
 
 _THIN_SHARE = 0.25
@@ -40,10 +43,13 @@ class BatchCollector:
         self._rollout = config.rollout
         self._trainer = config.trainer
         self._seed = config.run.seed
+        self._reward_key = config.data.reward_key
         self._store = store
         self._pool = pool
         self._selector = selector
         self._estimator = estimator
+        self._prefix_turns: dict[int, tuple[Turn, ...]] = {}
+        """The turns of the prefix of each draw that is under way, by the draw's number."""
 
     async def collect(self, step: int) -> None:
         """Returns once the step's batch record is on disk. The sampler must hold the weights of the step before."""
@@ -61,7 +67,11 @@ class BatchCollector:
             sizes += [self._rollout.first_members] * min(more, room)
         task_rewards = None
         if self._rollout.curriculum:
-            task_rewards = [(group[0].task, baseline_rewards(group)) for group in groups]
+            unaided = [group for draw, group in zip(draws, groups, strict=True) if draw.prefix is None]
+            task_rewards = [(group[0].task, baseline_rewards(group)) for group in unaided]
+        results = None
+        if self._rollout.prefixes:
+            results = await asyncio.to_thread(self._results_of, draws, groups)
         set_aside = self._selector.set_aside_after(step, [episode for group in groups for episode in group])
         record = BatchRecord(
             step=step,
@@ -73,6 +83,7 @@ class BatchCollector:
             set_aside=set_aside.tasks,
             suspects=set_aside.suspects,
             task_rewards=task_rewards,
+            results=results,
         )
         self._store.record_batch(record)
 
@@ -84,29 +95,59 @@ class BatchCollector:
         last_step = self._trainer.max_training_steps
         steps_ahead = min(self._trainer.max_staleness, last_step - step)
         steps_drawn_ahead = steps_ahead
-        if self._rollout.curriculum:  # Its choices depend on when they are made, which the last step must not change.
+        if self._rollout.curriculum or self._rollout.prefixes:
+            # Their choices depend on when they are made, which the last step must not change.
             steps_drawn_ahead = self._trainer.max_staleness
         count = len(sizes)
         draws = self._selector.draws(step, count + steps_drawn_ahead * self._rollout.tasks_per_step)
         wanted = draws[:count]
         ahead = draws[count : count + steps_ahead * self._rollout.tasks_per_step]
         version = self._store.first_version() + step - 1
+        oldest = version - self._trainer.max_staleness
+        self._prefix_turns = await asyncio.to_thread(self._read_prefixes, [*wanted, *ahead])
+        rollouts_ahead = []
+        for place, draw in enumerate(ahead):
+            steps_later = 1 + place // self._rollout.tasks_per_step
+            rollouts_ahead += self._rollouts_of(draw, self._rollout.first_members, oldest + steps_later)
         groups = await self._pool.collect(
-            [self._rollouts_of(draw, size) for draw, size in zip(wanted, sizes, strict=True)],
+            [self._rollouts_of(draw, size, oldest) for draw, size in zip(wanted, sizes, strict=True)],
             f"step {step}/{last_step}",
-            ahead=[rollout for draw in ahead for rollout in self._rollouts_of(draw, self._rollout.first_members)],
-            oldest=version - self._trainer.max_staleness,
+            ahead=rollouts_ahead,
+            oldest=oldest,
             excused_tasks=self._excused_tasks(step, draws_so_far=wanted[-1].number + 1),
         )
         return wanted, groups
 
-    def _rollouts_of(self, draw: Draw, size: int) -> list[Rollout]:
+    def _rollouts_of(self, draw: Draw, size: int, oldest_version: int) -> list[Rollout]:
         rollouts = []
+        prefix = self._prefix_turns[draw.number]
         for member in range(size):
             name = f"d{draw.number:07}-m{member:02}"
             seed = seed_for(self._seed, draw.number, member)
-            rollouts.append(Rollout(name, draw.task, self._rollout.temperature, seed))
+            rollouts.append(
+                Rollout(name, draw.task, self._rollout.temperature, seed, oldest_version=oldest_version, prefix=prefix)
+            )
         return rollouts
+
+    def _read_prefixes(self, draws: Sequence[Draw]) -> dict[int, tuple[Turn, ...]]:
+        return {draw.number: self._prefix_turns.get(draw.number) or self._read_prefix(draw) for draw in draws}
+
+    def _read_prefix(self, draw: Draw) -> tuple[Turn, ...]:
+        if draw.prefix is None:
+            return ()
+        if draw.prefix.episode != TEACHER:
+            return self._store.episode(draw.prefix.episode).turns[: draw.prefix.turns]
+        episode = self._store.teacher_episode(draw.task.name)
+        if episode is None:
+            raise SeatrialError(f"{self._store.path} has lost the teacher's episode of {draw.task.name}.")
+        return episode.turns[: draw.prefix.turns]
+
+    def _results_of(self, draws: Sequence[Draw], groups: Sequence[Sequence[Episode]]) -> list[GroupResult]:
+        episodes = [episode for group in groups for episode in group]
+        passing = full_rewards(episodes, self._selector.training_tasks, self._store.oracle_rewards(), self._reward_key)
+        return [
+            group_result(group, draw.prefix, passing[draw.task.name]) for draw, group in zip(draws, groups, strict=True)
+        ]
 
     def _size_of(self, group: Sequence[Episode]) -> int:
         """How many members the group gets in the end. The curriculum stops one whose first members agree."""

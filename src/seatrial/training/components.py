@@ -19,6 +19,7 @@ from seatrial.trainer.protocols import Backend, Example
 from seatrial.trainer.tokenizer import TokenizerSpec
 from seatrial.training.batches import BatchCollector
 from seatrial.training.task_selection.selector import TaskSelector
+from seatrial.training.task_selection.teacher_episodes import copy_teacher_episodes
 from seatrial.training.warm_start import demonstrations
 from seatrial.training.weights import WeightManager
 
@@ -59,6 +60,8 @@ async def build_components(
         # Read now, so that a job with nothing to learn from is refused before a GPU starts.
         examples = await asyncio.to_thread(demonstrations, config.data.warm_start, model, config.data.reward_key, tasks)
 
+    await asyncio.to_thread(copy_teacher_episodes, config, store, tasks.train, model)
+
     estimator = config.trainer.loss.advantage_estimator()
     selector = TaskSelector(
         store,
@@ -67,6 +70,7 @@ async def build_components(
         config.trainer.max_staleness,
         weights=config.data.weights,
         curriculum=config.rollout.curriculum,
+        prefixes=config.rollout.prefixes,
     )
     pool = await RolloutPool.start(config, store, model, backend)
     batches = BatchCollector(config, store, pool, selector, estimator)

@@ -51,6 +51,11 @@ the run in `run.continue_from`, if there is one."""
     probe_size: Annotated[int, Field(ge=2)] | None = None
     """With `rollout.curriculum`, how many members of a group run first. The others run only if these differ. By \
 default it is a third of `rollout.group_size`, and at least 2."""
+    prefixes: bool = False
+    """When all of a task's rollouts fail alike, start its next group from the first turns of a successful episode. \
+See docs/replay.md."""
+    prefixes_from: Path | None = None
+    """With `rollout.prefixes`, a folder of a teacher's Harbor trials, for the tasks that the run has never solved."""
     concurrency: PositiveInt = 32
     """The number of rollouts that run at the same time. Each has its own sandbox."""
     workers: Annotated[int | str, BeforeValidator(_count_or_address)] = 0
