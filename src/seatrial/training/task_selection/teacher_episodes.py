@@ -16,6 +16,7 @@ from seatrial.gateway.session import ServedModel
 from seatrial.rollout.outcomes import main_reward_key
 from seatrial.rollout.trajectories.reading import load_json
 from seatrial.runs.episodes import Episode
+from seatrial.runs.folder import SIDE_RUNS
 from seatrial.runs.reading import parse_episode_id
 from seatrial.runs.records import Outcome, TaskRef
 from seatrial.runs.store import RunStore
@@ -29,7 +30,9 @@ _KEY = "rollout.prefixes_from"
 def copy_teacher_episodes(config: Config, store: RunStore, tasks: Sequence[TaskRef], model: ServedModel) -> None:
     """Blocks. Raises a `SetupError` if no trial can give any training task a prefix."""
     job = config.rollout.prefixes_from
-    if job is None or store.has_begun or not tasks:
+    # Of the side runs, only a check has a reason to read the trials. An evaluation must work once they are gone.
+    only_samples = store.path.parent.name == SIDE_RUNS and not store.path.name.endswith("-check")
+    if job is None or store.has_begun or only_samples:
         return
     if not config.rollout.prefixes:
         logger.warning("%s has no effect, because rollout.prefixes is false.", _KEY)
