@@ -116,7 +116,7 @@ def _call_checked(
             raise  # The model's activations are the likely cause, and a smaller pass may fit.
         raise SeatrialError(
             f"{subject} raised {type(error).__name__}{_location(error)}: {first_line(error).rstrip('.')}. "
-            "Fix the function, and run the same command again."
+            "Fix the function, and resume the run."
         ) from error
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seatrial.base.errors import SeatrialError
+from seatrial.base.resuming import how_to_resume
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ async def wait_for_gpus(uuids: Sequence[str], needed: int, seconds: float) -> No
         if now >= deadline:
             raise SeatrialError(
                 f"The GPUs are still busy after {seconds:g} s: {state}. `nvidia-smi` shows who holds them. "
-                "Choose others with CUDA_VISIBLE_DEVICES, or run the same command later."
+                f"Choose others with CUDA_VISIBLE_DEVICES, or try later. {how_to_resume()}"
             )
         if now >= remind_at:
             logger.info("Waiting for busy GPUs, for at most %.0f s more: %s.", deadline - now, state)

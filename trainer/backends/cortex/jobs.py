@@ -14,6 +14,7 @@ import tenacity
 
 from seatrial.base.errors import SeatrialError, SetupError, TransientError, first_line
 from seatrial.base.leases import Lease, Leases
+from seatrial.base.resuming import how_to_resume
 from seatrial.trainer.backends.cortex import leases
 from seatrial.trainer.backends.cortex.client.failures import JOB_NOT_FOUND, ErrorResponse, Outage
 from seatrial.trainer.backends.cortex.client.library import in_thread, make_client
@@ -62,7 +63,7 @@ class CortexJob:
             limit = self._settings.startup_timeout_seconds
             raise SeatrialError(
                 f"The Cortex job did not start within trainer.cortex.startup_timeout_seconds={limit}, for want of "
-                f"{self._waiting_for}. Raise that, or ask for fewer GPUs. The same command resumes the run."
+                f"{self._waiting_for}. Raise that, or ask for fewer GPUs. {how_to_resume()}"
             ) from None
         for lease in self._leases[:-1]:  # A request that went unanswered may have created a job since.
             with suppress(SeatrialError):
