@@ -69,6 +69,7 @@ async def evaluate(step: int, version: int) -> dict[str, Any]:
     components = current_components()
     await components.weights.reach(version)
     metrics = await evaluate_tasks(run.config, run.store, components.pool, components.tasks.eval, step)
+    await components.weights.checkpoint_if_best(version)
     await run.outputs.refresh()
     dashboard.emit_run_event(run.store, "evaluation.completed", metrics)
     await dashboard.refresh(run.store, run.config.trainer.max_training_steps)

@@ -1,5 +1,6 @@
 """The run folder keeps a sampler's experts for as long as an update may have to be repeated."""
 
+from seatrial.runs.checkpoints import prune_checkpoints
 from seatrial.training.batches import load_batch, training_examples
 from tests.support.recorded import Recorded, played
 from tests.support.routing import experts_of, odd_experts, routed_turn
@@ -20,7 +21,7 @@ async def test_an_update_gets_the_experts_until_a_checkpoint_has_passed_it(tmp_p
         store.add_step(GROUP)
     store.add_eval(2, GROUP)
     store.checkpoint_path(1).mkdir(parents=True)
-    store.prune_checkpoints(keep=1)
+    prune_checkpoints(store, keep=1, keep_best=True)
     assert sorted(file.stem for file in (tmp_path / "routing").iterdir()) == ["d0000001-m00-a1", "d0000001-m01-a1"]
     earlier = await trained_turns(store, 1)
     later = await trained_turns(store, 2)

@@ -127,12 +127,20 @@ On a CPU or in float32, decoding takes up to as much again."""
     """Steps between checkpoints. The last step always has one."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints are kept."""
+    keep_best_checkpoint: bool = True
+    """Also keep a checkpoint of the step with the highest held-out score, even if none is due at that step."""
     cortex: CortexConfig = CortexConfig()
     loss: LossConfig = LossConfig()
     lora: LoraConfig = LoraConfig()
     ranks: RanksConfig = RanksConfig()
     vllm: VllmConfig = VllmConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
+
+    @property
+    def most_checkpoints(self) -> int:
+        """How many checkpoints may be kept at once. The best counts only if an earlier step than the last is scored."""
+        scores_earlier_steps = 0 < self.eval_interval < self.max_training_steps and self.eval_max_tasks != 0
+        return self.keep_checkpoints + (self.keep_best_checkpoint and scores_earlier_steps)
 
     def to_spec(self) -> TrainerSpec:
         """The settings that a worker process needs, as plain records."""

@@ -227,7 +227,7 @@ def _disk_problems(config: Config, store: RunStore, readiness: Readiness | None)
     """Without `readiness`, the run saves no checkpoint and no model."""
     run_bytes = _GIB // 10
     if readiness:  # A new checkpoint is written before an old one is removed.
-        new_checkpoints = max(1, config.trainer.keep_checkpoints + 1 - len(store.checkpoints()))
+        new_checkpoints = max(1, config.trainer.most_checkpoints + 1 - len(store.checkpoints()))
         run_bytes += readiness.checkpoint_bytes * new_checkpoints + readiness.model_bytes
     advice = "Free some, lower trainer.keep_checkpoints, or set run.dir elsewhere."
     if store.has_begun:

@@ -33,6 +33,7 @@ _NEVER_INHERITED = (
 _FIRST_DEFAULTS = {
     "data.eval_fraction": 0.1,
     "rollout.on_verifier_error": "error",
+    "trainer.keep_best_checkpoint": False,
     "trainer.loss.algorithm": "grpo",
     "trainer.loss.stale_correction": "truncate",
 }

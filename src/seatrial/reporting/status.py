@@ -54,7 +54,10 @@ def list_runs(folder: str | Path = "runs") -> list[dict[str, Any]]:
         raise SetupError(describe_missing(path))
     if not path.is_dir():
         raise SetupError(f"{display_path(path)} is no folder.")
-    return sorted(_runs_in(path, _FOLDER_DEPTH), key=lambda run: (run["created"] or "", run["dir"]))
+    # Links may lead to a run more than once. Its shortest path comes last, and so is the one that stays.
+    found = sorted(_runs_in(path, _FOLDER_DEPTH), key=lambda run: -len(run["dir"]))
+    distinct = {os.path.realpath(run["dir"]): run for run in found}
+    return sorted(distinct.values(), key=lambda run: (run["created"] or "", run["dir"]))
 
 
 def _shown_run(path: Path, series: SeriesSummary | None) -> RunFolder:
@@ -108,7 +111,7 @@ def _describe_run(run: RunSummary, kind: str) -> dict[str, Any]:
 def _runs_in(path: Path, depth: int) -> list[dict[str, Any]]:
     """Looks no further into a run's folder than for its evaluations and its schedule."""
     try:
-        entries = {entry.name: entry for entry in os.scandir(path)}
+        entries = set(os.listdir(path))
     except OSError as error:
         return [_describe_run(RunSummary(path, "unreadable", error=error.strerror), "run")]
     found = []
@@ -124,7 +127,7 @@ def _runs_in(path: Path, depth: int) -> list[dict[str, Any]]:
             found.append(_describe_run(summarize_run(RunFolder(header.parent)), "evaluation"))
     if found or depth == 0:
         return found
-    for name in entries.keys() - {SIDE_RUNS}:
+    for name in entries - {SIDE_RUNS}:
         if not name.startswith(".") and os.path.isdir(path / name):
             found += _runs_in(path / name, depth - 1)
     return found

@@ -10,8 +10,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from seatrial.base.errors import TransientError
-from seatrial.base.files import new_folder
+from seatrial.base.files import new_folder, remove_folder
+from seatrial.runs.best_checkpoint import best_step
 from seatrial.runs.manifests import write_manifest
+from seatrial.runs.routing import prune_routing
 from seatrial.runs.store import RunStore
 from seatrial.trainer.protocols import Backend
 
@@ -24,12 +26,13 @@ _CLOSING_SECONDS = 5
 class BackgroundCheckpoints:
     """Writes one checkpoint at a time. Call `settle` or `wait` between two calls of `begin`."""
 
-    def __init__(self, store: RunStore, backend: Backend, keep: int) -> None:
+    def __init__(self, store: RunStore, backend: Backend, keep: int, *, keep_best: bool) -> None:
         self.was_lost = False
         """Whether the last checkpoint was given up, because the trainer failed while it was being written."""
         self._store = store
         self._backend = backend
         self._keep = keep
+        self._keep_best = keep_best
         self._writing: asyncio.Task[None] | None = None
 
     @property
@@ -60,6 +63,15 @@ class BackgroundCheckpoints:
             self.was_lost = True
             logger.warning("A checkpoint was not finished, so the next step writes another: %s", error)
 
+    def would_be_best(self, step: int) -> bool:
+        """Whether a checkpoint of this step would be kept for its held-out score."""
+        return self._keep_best and best_step(self._store, {*self._store.checkpoints(), step}) == step
+
+    async def prune(self, intact_step: int) -> None:
+        """Removes the checkpoints that are not kept, but only if the newest is the one that is known to be intact."""
+        if self._store.checkpoints()[-1:] == [intact_step]:
+            await asyncio.to_thread(prune_checkpoints, self._store, self._keep, keep_best=self._keep_best)
+
     async def close(self) -> None:
         """Leaves no unfinished folder. It is called as the backend closes, which ends a write that is under way."""
         if self._writing:
@@ -72,6 +84,18 @@ class BackgroundCheckpoints:
         with renaming:
             await self._backend.finish_checkpoint()
             await write_manifest(folder)
-        # Only this checkpoint is known to be intact, so nothing is pruned unless it is among those that stay.
-        if step == self._store.checkpoints()[-1]:
-            await asyncio.to_thread(self._store.prune_checkpoints, self._keep)
+        await self.prune(intact_step=step)
+
+
+def prune_checkpoints(store: RunStore, keep: int, *, keep_best: bool) -> None:
+    """Removes all but the newest `keep` checkpoints and, with `keep_best`, the one that scored highest."""
+    steps = store.checkpoints()
+    newest = steps[-keep:]
+    best = best_step(store, steps) if keep_best else None
+    for step in steps:
+        if step not in newest and step != best:
+            remove_folder(store.checkpoint_path(step))
+    # The best checkpoint holds no routing back: it may be very old, and a resume starts from one of the newest.
+    oldest = store.batch(min(newest, default=0))
+    if oldest:
+        prune_routing(store.path, first_kept_draw=oldest.cursor)

@@ -25,7 +25,7 @@ from seatrial.runs.resuming.advice import resume_problems
 from seatrial.runs.resuming.journal import JOURNALS, prune_journals
 from seatrial.runs.resuming.migration import upgrade_to_format_2
 from seatrial.runs.resuming.task_changes import resumed_split
-from seatrial.runs.routing import prune_routing, write_routing
+from seatrial.runs.routing import write_routing
 from seatrial.trainer.tokenizer import TokenizerSpec
 
 _ALLOWED_IN_NEW_FOLDER = (".*", SIDE_RUNS, SCHEDULED_RUNS, "lost+found", "*.pid", "*.log", "nohup.out")
@@ -195,13 +195,6 @@ class RunStore(RunFolder):
 
     def record_model(self, step: int) -> None:
         self._update_header(model_step=step)
-
-    def prune_checkpoints(self, keep: int) -> None:
-        for step in self.checkpoints()[:-keep]:
-            remove_folder(self.checkpoint_path(step))
-        oldest = self.batch(min(self.checkpoints(), default=0))
-        if oldest:
-            prune_routing(self.path, first_kept_draw=oldest.cursor)
 
     def prune_trials(self, step: int) -> int:
         """Removes the trial folders of the graded episodes of a step, and of its evaluation. Returns how many."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from seatrial.base.files import new_folder, read_json, write_json, write_text
 from seatrial.base.paths import display_path
 from seatrial.gateway.chat import Chat
+from seatrial.reporting.comparison.paired import paired_difference, rewards_by_task
 from seatrial.runs.best_checkpoint import best_checkpoint
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.reading import was_applied
@@ -58,6 +59,9 @@ def closing_summary(folder: RunFolder) -> list[str]:
         after = evals[-1]
         change = f"{before['avg_score']:.2f} before training, {after['avg_score']:.2f} after {after['step']} steps"
         lines.append(f"Reward on {after['tasks']} held-out tasks: {change}.")
+        paired = paired_difference(rewards_by_task(before), rewards_by_task(after))
+        if paired:
+            lines.append(paired.sentence("step 0", f"step {after['step']}"))
     lines.append(_describe_model(folder))
     best = best_checkpoint(folder)
     if best and best.step != folder.steps_done():

@@ -47,7 +47,9 @@ class WeightManager:
         self._store = store
         self._before_restart = before_restart
         self._checkpoint_to_evaluate = checkpoint
-        self._checkpoints = BackgroundCheckpoints(store, backend, config.trainer.keep_checkpoints)
+        self._checkpoints = BackgroundCheckpoints(
+            store, backend, config.trainer.keep_checkpoints, keep_best=config.trainer.keep_best_checkpoint
+        )
         self._version: int | None = None
         """How many of this run's updates the backend's weights hold. None when that is not certain."""
         self._synced = False
@@ -64,6 +66,7 @@ class WeightManager:
         for step in range(self._version + 1, version + 1):
             logger.info("Replaying the update of step %d.", step)
             await self._apply(step)
+            await self.checkpoint_if_best(step)  # A kill may have come between its evaluation and its checkpoint.
         if not self._synced:
             await self.backend.sync()
             self._synced = True
@@ -86,6 +89,16 @@ class WeightManager:
         interval = self._config.trainer.checkpoint_interval
         if (interval and step % interval == 0) or self._checkpoints.was_lost:
             await self._begin_checkpoint(step)
+
+    async def checkpoint_if_best(self, version: int) -> None:
+        """Begins a checkpoint of the backend's weights, which are of `version`, if they have the best score so far."""
+        if version == 0 or not self._checkpoints.would_be_best(version):
+            return
+        await self._checkpoints.settle()
+        if version in self._store.checkpoints():
+            await self._checkpoints.prune(intact_step=version)  # The earlier best is no longer needed.
+        else:
+            await self._checkpoints.begin(version)
 
     async def close(self) -> None:
         await self._checkpoints.close()

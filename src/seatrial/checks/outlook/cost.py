@@ -112,7 +112,10 @@ def _evaluation_count(trainer: TrainerConfig) -> int:
 
 def _most_checkpoints(trainer: TrainerConfig) -> int:
     """A new checkpoint is written before an old one is removed."""
-    return min(trainer.keep_checkpoints + 1, _times_due(trainer.checkpoint_interval, trainer.max_training_steps))
+    written = _times_due(trainer.checkpoint_interval, trainer.max_training_steps)
+    if trainer.most_checkpoints > trainer.keep_checkpoints:  # Each evaluation may be the best so far.
+        written += _times_due(trainer.eval_interval, trainer.max_training_steps) - 1
+    return min(trainer.most_checkpoints + 1, written)
 
 
 def _times_due(interval: int, steps: int) -> int:

@@ -9,7 +9,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 type RewardsByTask = Mapping[str, Sequence[float | None]]
 """The reward of each sample of each task. None stands for a rollout that errored."""
@@ -112,6 +112,13 @@ def paired_difference(before: RewardsByTask, after: RewardsByTask) -> PairedDiff
         interval=_interval(differences, list(pairs.values())),
         changes=tuple(sorted(changes, key=lambda change: -change.difference)),
     )
+
+
+def rewards_by_task(evaluation: Mapping[str, Any]) -> RewardsByTask:
+    """The rewards in an evaluation's record. An older record has only each task's mean."""
+    if "per_task" in evaluation:
+        return {each["name"]: each["rewards"] for each in evaluation["per_task"]}
+    return {name: [score] for name, score in evaluation.get("scores", {}).items()}
 
 
 def detectable_difference(tasks: int, samples: int = 1) -> float | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from seatrial.base.paths import display_path
 from seatrial.reporting.trends import paired_change
+from seatrial.runs.best_checkpoint import OPTIMISTIC
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.schedules.series import Series
 
@@ -21,7 +22,10 @@ def mark_if_best(series: Series, run: RunFolder) -> str:
             if not wins:
                 return f"The best model stays as it was: {reason}."
         series.record_best(run, scores)
-    return f"This is the best model so far, {display_path(series.best_model)}: {reason}."
+    verdict = f"This is the best model so far, {display_path(series.best_model)}: {reason}."
+    if best is None:
+        return verdict
+    return f"{verdict} {OPTIMISTIC}"
 
 
 def is_best(run: RunFolder) -> bool:

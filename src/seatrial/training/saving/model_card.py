@@ -13,10 +13,10 @@ from seatrial.base.files import write_text
 from seatrial.base.text import printable
 from seatrial.config.sections.data import source_prefix
 from seatrial.config.warehouse import SNOWFLAKE
-from seatrial.reporting.comparison.paired import paired_difference
+from seatrial.reporting.comparison.paired import paired_difference, rewards_by_task
 from seatrial.runs.best_checkpoint import OPTIMISTIC, best_evaluation
 from seatrial.runs.folder import RunFolder
-from seatrial.runs.reading import MetricsRecord, settings, was_applied
+from seatrial.runs.reading import settings, was_applied
 
 _SETTINGS = (
     "agent.name",
@@ -116,7 +116,7 @@ def _scores(run: RunFolder, step: int) -> str:
     if step not in by_step:
         paragraphs.append(f"Step {step} was not evaluated.")
     elif step and 0 in by_step:
-        change = paired_difference(_rewards(by_step[0]), _rewards(by_step[step]))
+        change = paired_difference(rewards_by_task(by_step[0]), rewards_by_task(by_step[step]))
         if change:
             paragraphs.append(change.sentence("step 0", f"step {step}"))
     trained = [each for each in evaluations if each["step"]]
@@ -126,12 +126,6 @@ def _scores(run: RunFolder, step: int) -> str:
     if evaluations:
         paragraphs.append(_score_table(evaluations, step))
     return "\n\n".join(paragraphs)
-
-
-def _rewards(record: MetricsRecord) -> dict[str, list[float]]:
-    if "per_task" in record:
-        return {each["name"]: each["rewards"] for each in record["per_task"]}
-    return {name: [score] for name, score in record.get("scores", {}).items()}
 
 
 def _score_table(evaluations: list[dict[str, Any]], step: int) -> str:
