@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from pathlib import Path
 
 from seatrial.runs.records import TaskSplit
 from seatrial.tasks.support.context import current_components, current_run
@@ -14,21 +13,12 @@ from seatrial.training.warm_start import train_on_demonstrations
 
 
 @stage("export")
-async def export(
-    keep_broken: bool = False, weights_from: Path | None = None, trains: bool = True, only_scores: bool = False
-) -> TaskSplit:
+async def export(keep_broken: bool = False, trains: bool = True) -> TaskSplit:
     run = current_run()
     stopped = threading.Event()
     try:
         return await asyncio.to_thread(
-            export_tasks,
-            run.config,
-            run.store,
-            keep_broken=keep_broken,
-            weights_from=weights_from,
-            trains=trains,
-            only_scores=only_scores,
-            stopped=stopped,
+            export_tasks, run.config, run.store, keep_broken=keep_broken, trains=trains, stopped=stopped
         )
     finally:
         stopped.set()  # Cancelling this stage does not end its thread, which may be running a repository's tests.

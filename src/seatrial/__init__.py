@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from seatrial.base.errors import RunStoppedError, SeatrialError, SetupError
 
 if TYPE_CHECKING:
-    from seatrial.api import evaluate, export, load_config, save, train
+    from seatrial.api import evaluate, export, load_config, save, teach, train
     from seatrial.reporting.comparison.result import compare
     from seatrial.reporting.frames import open_run
     from seatrial.reporting.status import list_runs
@@ -23,13 +23,14 @@ __all__ = [
     "load_config",
     "open_run",
     "save",
+    "teach",
     "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """Imports each name when it is first used, so that the command line and the trainer process start quickly."""
-    if name in ("evaluate", "export", "load_config", "save", "train"):
+    if name in ("evaluate", "export", "load_config", "save", "teach", "train"):
         from seatrial import api
 
         return getattr(api, name)

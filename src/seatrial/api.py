@@ -12,6 +12,7 @@ from seatrial.base.files import write_text
 from seatrial.base.paths import cache_dir
 from seatrial.config import Config
 from seatrial.flows.support.calling import call_flow, run_blocking
+from seatrial.gateway.endpoints.addresses import withholding_secrets
 
 if TYPE_CHECKING:
     from seatrial.reporting.frames import Run
@@ -24,7 +25,7 @@ def load_config(path: str | Path | None = None, overrides: Overrides = (), *, fr
     """With no file, the overrides are the whole config. Raises a `SetupError` that names every mistake."""
     if path is None and not from_env:
         path = _write_to_cache("{}")
-    return configs.load_config(path, _as_text(overrides), from_env=from_env)
+    return configs.load_config(path, _as_text(overrides), from_env=from_env, only_scores=True)
 
 
 def train(config: str | Path | Config, overrides: Overrides = ()) -> "Run":
@@ -35,14 +36,63 @@ def train(config: str | Path | Config, overrides: Overrides = ()) -> "Run":
 
 
 def evaluate(
-    config: str | Path | Config, overrides: Overrides = (), *, checkpoint: str | int | Path | None = None
+    config: str | Path | Config,
+    overrides: Overrides = (),
+    *,
+    checkpoint: str | int | Path | None = None,
+    samples: int | None = None,
+    split: Literal["held-out", "train", "all"] = "held-out",
+    endpoint: str | None = None,
+    model: str | None = None,
+    key_variable: str | None = None,
+    extra_body: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Score `model.name`, or a checkpoint: its folder, its step, `latest` or `best`. Returns the metrics."""
+    """Score `model.name`, a checkpoint or an endpoint. Returns what `seatrial eval --json` prints.
+
+    A checkpoint is a folder, a step, `latest` or `best`. `model` is the endpoint's name for its model.
+    """
     name = None if checkpoint is None else str(checkpoint)
-    metrics: dict[str, Any] = call_flow(
-        _import_score_flow, config=_config_path(config), overrides=_as_text(overrides), checkpoint=name
-    )
-    return metrics
+    with withholding_secrets(endpoint, key_variable) as url:
+        result: dict[str, Any] = call_flow(
+            _import_score_flow,
+            config=_config_path(config),
+            overrides=_as_text(overrides),
+            checkpoint=name,
+            samples=samples,
+            split=split,
+            endpoint=url,
+            model=model,
+            key_variable=key_variable,
+            extra_body=extra_body,
+        )
+    return result
+
+
+def teach(
+    config: str | Path | Config,
+    overrides: Overrides = (),
+    *,
+    endpoint: str,
+    model: str | None = None,
+    tasks: int = 256,
+    tries: int = 4,
+    key_variable: str | None = None,
+    extra_body: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Collect an endpoint's rewarded episodes. The result's `warm_start` is the folder for `data.warm_start`."""
+    with withholding_secrets(endpoint, key_variable) as url:
+        result: dict[str, Any] = call_flow(
+            _import_teach_flow,
+            config=_config_path(config),
+            overrides=_as_text(overrides),
+            endpoint=url,
+            model=model,
+            tasks=tasks,
+            tries=tries,
+            key_variable=key_variable,
+            extra_body=extra_body,
+        )
+    return result
 
 
 def export(
@@ -109,6 +159,12 @@ def _import_save_flow() -> Callable[..., Any]:
     from seatrial.flows.saving import save
 
     return save
+
+
+def _import_teach_flow() -> Callable[..., Any]:
+    from seatrial.flows.teacher import teach
+
+    return teach
 
 
 def _config_path(config: str | Path | Config) -> str:

@@ -40,7 +40,7 @@ def lines_of(name):
 
 def test_no_other_page_has_commands():
     """test_walkthroughs.py runs the skill's, test_broken_tasks.py the audit's, and other folders their own page's."""
-    elsewhere = ("audit", "fix-tasks", "make-tasks", "replay", SKILL.stem)
+    elsewhere = ("audit", "cold-start", "evaluation", "fix-tasks", "make-tasks", "replay", SKILL.stem)
     assert {page.stem for page in PAGES if runnable(page)} == {*RUN_HERE, *elsewhere}
 
 

@@ -6,14 +6,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from seatrial.base.paths import display_path
+from seatrial.checks.no_reward import advice_without_reward
 from seatrial.config import Config
 from seatrial.data.split import drawn_task
 from seatrial.gateway.chat import Chat
 from seatrial.reporting.metrics import has_signal, step_metrics
-from seatrial.rollout.pool import Rollout, RolloutPool, seed_for
+from seatrial.rollout.attempts import Rollout
+from seatrial.rollout.pool import RolloutPool, seed_for
 from seatrial.rollout.trajectories.reading import load_json
 from seatrial.runs.advantages import episode_advantages
 from seatrial.runs.episodes import Episode
+from seatrial.runs.folder import RunFolder
 from seatrial.runs.records import TaskRef
 from seatrial.trainer.packing.branches import TurnTree
 from seatrial.trainer.turns import count_sampled
@@ -24,7 +27,7 @@ _REPLY_CHARS = 1000
 
 
 async def preview(config: Config, pool: RolloutPool, tasks: Sequence[TaskRef], count: int, samples: int) -> list[str]:
-    """Rolls out the run's first `count` draws, `samples` times each, and logs them. Returns the estimate."""
+    """Rolls out the run's first `count` draws, `samples` times each, and logs them. Returns the summary."""
     wanted = [_rollouts_of(config, tasks, draw, samples) for draw in range(min(count, len(tasks)))]
     groups = await pool.collect(wanted, "preview")
     episodes = [episode for group in groups for episode in group]
@@ -37,6 +40,8 @@ async def preview(config: Config, pool: RolloutPool, tasks: Sequence[TaskRef], c
         logger.info("%s", "\n".join(_describe_episode(episode, chat, pool.trials_dir / episode.id)))
     lines = _estimate(config, groups, pool.model.context_tokens)
     lines.append(f"The trials are in {display_path(pool.trials_dir)}")
+    folder = RunFolder(pool.trials_dir.parent)
+    lines += advice_without_reward(config, folder, episodes, pool.model.context_tokens, chat.vocabulary.max_positions)
     for line in lines:
         logger.info("%s", line)
     return lines

@@ -102,8 +102,15 @@ def _import_flow(name: str) -> Callable[..., Any]:
     from seatrial.flows.evaluation import score
     from seatrial.flows.preview import preview
     from seatrial.flows.run import train
+    from seatrial.flows.teacher import teach
 
-    flows: dict[str, Callable[..., Any]] = {"check": check, "preview": preview, "score": score, "train": train}
+    flows: dict[str, Callable[..., Any]] = {
+        "check": check,
+        "preview": preview,
+        "score": score,
+        "teach": teach,
+        "train": train,
+    }
     return flows[name]
 
 

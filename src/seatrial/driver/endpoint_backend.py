@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from seatrial.base.errors import SeatrialError, SetupError, TransientError
+from seatrial.base.resuming import how_to_resume
 from seatrial.gateway.endpoints.client import Endpoint
 from seatrial.gateway.endpoints.connecting import find_outage
 from seatrial.gateway.endpoints.model import plain_tokenizer
@@ -42,7 +43,7 @@ class EndpointBackend:
             raise SetupError(self.endpoint.outage)
         self.endpoint.outage = await find_outage(self.endpoint)
         if self.endpoint.outage:
-            raise TransientError(f"{self.endpoint.outage} The same command goes on from here.")
+            raise TransientError(f"{self.endpoint.outage} {how_to_resume()}")
 
     async def wait_for_device(self, seconds: float) -> None:
         pass

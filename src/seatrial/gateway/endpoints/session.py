@@ -145,7 +145,8 @@ class EndpointSession(RolloutSession):
                 "Turn on the server's tool calls, or choose an agent that needs none, such as terminus-2."
             )
             endpoint.has_tools = False
-        endpoint.outage = endpoint.outage or await find_outage(endpoint)
+        if endpoint.has_tools:
+            endpoint.outage = await find_outage(endpoint)
         self.fail("endpoint", endpoint.outage or str(failure))
         raise RequestRefused(503, "endpoint_failed", "The endpoint failed.") from None
 

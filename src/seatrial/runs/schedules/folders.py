@@ -38,7 +38,7 @@ def resolve_folder(path: Path) -> Path:
     """Returns the folder that a user's RUN_DIR means, which may be given as its config."""
     path = path.expanduser().absolute()
     if path.is_file() and path.suffix.lower() in (".yaml", ".yml", ".toml", ".json"):
-        return folder_of(load_config(path))
+        return folder_of(load_config(path, only_scores=True, is_served=True))
     return path
 
 
