@@ -10,12 +10,22 @@ from typer.testing import CliRunner
 
 from seatrial.base.errors import SetupError
 from seatrial.base.files import folder_digest
+from seatrial.checks.replay.endpoints import RecordedEndpoint
 from seatrial.checks.replay.finding import find_episode
 from seatrial.cli.app import app
+from seatrial.driver.endpoint_backend import EndpointBackend
+from seatrial.gateway.chat import Chat, ChatRequest
+from seatrial.gateway.endpoints.connecting import EndpointChoice, connect
+from seatrial.gateway.endpoints.history import turn_text
+from seatrial.gateway.endpoints.model import EndpointModel, plain_tokenizer
+from seatrial.gateway.replies import ParsedCall, ParsedReply, ReplyParser
 from seatrial.rollout.pool import RolloutPool
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.records import TaskRef, TaskSplit
 from seatrial.runs.store import RunStore
+from seatrial.trainer.config import ModelConfig
+from seatrial.trainer.turns import TextTurn
+from tests.standins.endpoint import QUICK, in_turn, serving_endpoint
 from tests.support.manual import commands
 from tests.support.runs import ROOT
 from tests.support.scripted import in_order, make_config, rollouts, scripted_model
@@ -96,6 +106,27 @@ def test_an_agent_inside_the_sandbox(tmp_path):
     agent = {"name": "tests.support.agents:Installed", "allow_in_sandbox": True}
     record(tmp_path, scripted_model(in_order("touch done", "exit")), agent=agent).close("completed")
     assert "No output differs" in replay(tmp_path / "run", EPISODE)
+
+
+def test_an_endpoints_episode_needs_no_server(tmp_path):
+    with serving_endpoint(in_turn("date +%N", "touch done", "exit")) as server:
+        endpoint = asyncio.run(connect(EndpointChoice(server.url, "served"), QUICK))
+        chat = Chat(ModelConfig(name="served"), plain_tokenizer(endpoint))
+        model = EndpointModel(chat, ReplyParser(chat), EndpointBackend(endpoint), 1000, endpoint)
+        record(tmp_path, model).close("completed")
+    found = json.loads(replay(tmp_path / "run", EPISODE, "agent.kwargs.finish=never", "--json"))
+    assert (found["reward"], found["turns_served"]) == (1, 3)
+    assert [(each["turn"], each["after"]) for each in found["differences"]] == [(2, "date +%N")]
+
+
+@pytest.mark.parametrize("content", ["", "Two\nlines", "[call] like {a call}"])
+@pytest.mark.parametrize("reasoning", ["", "Let me\nsee."])
+@pytest.mark.parametrize("calls", [(), (ParsedCall("a", {"text": "é\n}"}), ParsedCall("b", {}))])
+async def test_an_endpoints_reply_is_read_back_from_its_text(content, reasoning, calls):
+    request = ChatRequest([], [{"function": {"name": "a"}}])
+    reply = ParsedReply(content, reasoning, calls)
+    endpoint = RecordedEndpoint([TextTurn(turn_text([], request, reply), 1, 1, "stop")])
+    assert (await endpoint.complete(request, None)).reply == reply
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from seatrial.gateway.server import without_keys
 from seatrial.runs.episodes import turn_parents
-from seatrial.trainer.turns import Turn
+from seatrial.trainer.turns import TextTurn, Turn
 
 type Decode = Callable[[Sequence[int]], str]
 
@@ -39,8 +39,26 @@ def find_differences(
         if before == now:
             continue
         after = None
+        # A turn that shares little with its parent, such as only the system prompt, begins another conversation.
         if originally_shared and 2 * originally_shared >= recorded[parent].prompt_length:
             after = without_keys(decode(recorded[parent].sampled))
-        _, _, *lines = difflib.unified_diff(before.split("\n"), now.split("\n"), n=1, lineterm="")
-        differences.append(TurnDifference(index + 1, after, lines))
+        differences.append(TurnDifference(index + 1, after, _diff(before, now)))
     return differences
+
+
+def find_text_differences(recorded: Sequence[TextTurn], replayed: Sequence[TextTurn]) -> list[TurnDifference]:
+    """The same for the turns of an endpoint, each of which holds its new text."""
+    differences = []
+    for index, (original, turn) in enumerate(zip(recorded, replayed, strict=False)):
+        if original.text.context == turn.text.context:
+            continue
+        after = None
+        if index and not original.text.is_new_history:
+            after = recorded[index - 1].text.reply
+        differences.append(TurnDifference(index + 1, after, _diff(original.text.context, turn.text.context)))
+    return differences
+
+
+def _diff(before: str, now: str) -> list[str]:
+    lines = difflib.unified_diff(before.split("\n"), now.split("\n"), n=1, lineterm="")
+    return list(lines)[2:]  # The first two would name files.

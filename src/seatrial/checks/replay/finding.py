@@ -21,7 +21,6 @@ from seatrial.runs.folder import RunFolder
 from seatrial.runs.reading import parse_episode_id
 from seatrial.runs.records import TaskRef
 from seatrial.trainer.config import TrainerConfig
-from seatrial.trainer.turns import TextTurn
 
 
 @dataclass(frozen=True)
@@ -92,11 +91,6 @@ def _read_episode(folder: RunFolder, episode_id: str) -> Episode:
     if not episode.turns:
         reason = episode.outcome.cause or episode.outcome.ending
         raise SetupError(f"{episode_id} has no reply to serve, because it ended before its first turn ({reason}).")
-    if isinstance(episode.turns[0], TextTurn):
-        raise SetupError(
-            f"{episode_id} was answered by an endpoint, which gives no token ids, so it cannot be replayed. "
-            f"`seatrial trajectory {display_path(folder.trials / episode_id)}` shows it."
-        )
     return episode
 
 

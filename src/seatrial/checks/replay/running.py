@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -10,23 +10,26 @@ from typing import Any
 
 from seatrial.base.paths import display_path
 from seatrial.base.resuming import resumed_by
-from seatrial.checks.replay.differences import TurnDifference, find_differences
+from seatrial.checks.replay.differences import TurnDifference, find_differences, find_text_differences
+from seatrial.checks.replay.endpoints import RecordedEndpoint
 from seatrial.checks.replay.finding import RecordedEpisode
 from seatrial.config import Config
 from seatrial.driver.open_run import opened, side_run
 from seatrial.driver.stopping import Stopper
 from seatrial.gateway.chat import Chat
+from seatrial.gateway.endpoints.model import EndpointModel
+from seatrial.gateway.endpoints.session import new_session
 from seatrial.gateway.replay import GivenTurns
 from seatrial.gateway.replies import ReplyParser
 from seatrial.gateway.server import without_keys
-from seatrial.gateway.session import RolloutSession, ServedModel
+from seatrial.gateway.session import ServedModel
 from seatrial.rollout.attempts import AttemptRunner
 from seatrial.rollout.outcomes import classify
 from seatrial.rollout.recovery import at_run_date
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.records import Outcome
 from seatrial.trainer.protocols import Backend, SampleRequest
-from seatrial.trainer.turns import Turn
+from seatrial.trainer.turns import TextTurn, Turn
 
 _SHOWN_TURNS = 10
 _SHOWN_LINES = 20
@@ -73,7 +76,7 @@ class ReplayResult:
         if self.recorded.task_has_changed:
             yield "The task's files are not those that the episode ran on."
         yield f"The agent took {self.turns_served} of the {len(episode.turns)} recorded replies."
-        if self.outcome.ending == "max_turns" != episode.outcome.ending:
+        if self.outcome.ending == "max_turns" and episode.outcome.ending != "max_turns":
             yield "It then asked for another, and was stopped."
         for difference in self.differences[:_SHOWN_TURNS]:
             yield from ["", *_describe(difference), ""]
@@ -92,20 +95,30 @@ async def replay_episode(recorded: RecordedEpisode) -> ReplayResult:
     config = side_run(recorded.config, "replay")
     episode = recorded.episode
     given = GivenTurns(episode.turns)
+    endpoints_turns = _text_turns(episode.turns)
     with resumed_by("The same command replays the episode from its start."):
         async with opened(config, "Replay done.", listen_for_stops=_stopping_on_signals) as run:
             model = await _model_without_weights(config, recorded.folder, run.backend)
+            if endpoints_turns:
+                model = EndpointModel(**vars(model), endpoint=RecordedEndpoint(endpoints_turns))
             runner = await AttemptRunner.start(config, run.store, model)
             run.resources.add(runner.stop)
-            session = RolloutSession(model, config.rollout, temperature=1.0, seed=episode.seed, given=given)
+            session = new_session(model, config.rollout, temperature=1.0, seed=episode.seed, given=given)
             session.max_turns = len(episode.turns)
             facts = await runner.run_agent(session, recorded.task, episode.id)
     # A verifier that fails is judged as it was in the run, which has tried it without the policy.
     facts = replace(facts, verifier_works=episode.outcome.broke_verifier)
     outcome = classify(facts, config.rollout, config.data.reward_key)
     outcome = replace(outcome, detail=without_keys(outcome.detail))
-    differences = find_differences(episode.turns, session.turns, given.served, model.chat.decode)
-    return ReplayResult(recorded, outcome, len(given.served), differences, run.store.trials / episode.id)
+    if endpoints_turns:
+        differences = find_text_differences(endpoints_turns, _text_turns(session.turns))
+    else:
+        differences = find_differences(episode.turns, session.turns, given.served, model.chat.decode)
+    return ReplayResult(recorded, outcome, len(session.turns), differences, run.store.trials / episode.id)
+
+
+def _text_turns(turns: Sequence[Turn]) -> list[TextTurn]:
+    return [turn for turn in turns if isinstance(turn, TextTurn)]
 
 
 class _NoSampler:

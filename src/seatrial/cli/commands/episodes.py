@@ -34,6 +34,7 @@ def replay(
     if task:
         task = absolute_path(task)
     recorded = find_episode(run_folder(run_dir), episode, overrides or (), task)
+    print(f"Replaying {recorded.episode.id} in a fresh sandbox.", file=sys.stderr)
     from seatrial.checks.replay.running import replay_episode  # It is slow to import, so a mistake is reported first.
 
     try:

@@ -91,7 +91,7 @@ class EndpointSession(RolloutSession):
     def _find_or_start_answer(self, request: ChatRequest) -> asyncio.Task[Exchange]:
         digest = hashlib.sha256(json.dumps([request.messages, request.tools, request.stop]).encode()).digest()
         task = self._answers.get(digest)
-        if task is None and len(self._answers) >= self.settings.max_turns:
+        if task is None and len(self._answers) >= self.max_turns:
             self.end("max_turns")
         if task and task.done():
             self._wasted_requests += 1
