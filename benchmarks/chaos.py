@@ -1,7 +1,7 @@
 """Injects seeded faults into every stage of one run of a tiny model, and compares that run with one that had none.
 
-The run and its cache lie on a small tmpfs, so that the disk can really fill. The exit code is 1 if anything was lost
-or left behind, or if a driver printed or logged a traceback.
+The run and its cache lie on a small tmpfs, so that the disk can really fill. The exit code is 1 if anything was lost,
+sampled twice or left behind, or if a driver printed or logged a traceback.
 """
 
 import argparse
@@ -16,8 +16,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -30,6 +30,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from seatrial.base.telemetry import disable_telemetry
 from seatrial.flows.support.server import prefect_api
 from seatrial.runs.folder import RunFolder
+from seatrial.runs.resuming.journal import journaled_rollouts
 from seatrial.sandboxes.jail.limits import writable_cgroups
 from tests.support.outages import Relay
 from tests.support.processes import descendants, eventually, gone, is_dead
@@ -43,6 +44,8 @@ OPENING = ("preflight", "export", "first-task check", "provision")
 IN_STEPS = ("roll out", "update", "sync", "record", "evaluate")
 CLOSING = ("publish", "cleanup")
 WITH_SANDBOXES = ("first-task check", "roll out", "evaluate")
+WITH_TURNS = ("roll out", "evaluate")
+"""In these stages, a fault's delay counts from the first turn that is sampled."""
 LONGEST_DELAYS = {"preflight": 3, "roll out": 0.6, "provision": 0.5, "first-task check": 0.2, "evaluate": 0.2}
 """How many seconds into a stage a fault may come. The other stages are so short that they get 0.02."""
 DISK_BYTES = 1 << 30
@@ -60,14 +63,16 @@ class Fault:
     """Seconds into the stage. The fault comes earlier if the stage ends."""
 
 
-def plan(count: int, seed: int, chosen: Sequence[str] = KINDS) -> list[Fault]:
+def plan(count: int, seed: int, chosen: Sequence[str] = KINDS, stages: Sequence[str] = ()) -> list[Fault]:
     """Return `count` faults, which take the kinds and the stages in turn, in a seeded order."""
     rng = random.Random(seed)
-    every_stage = (*OPENING, *IN_STEPS, *IN_STEPS, *CLOSING)
+    every_stage = stages or (*OPENING, *IN_STEPS, *IN_STEPS, *CLOSING)
     unused_stages: list[str] = []
     faults = []
     for kind in islice(cycle(rng.sample(chosen, len(chosen))), count):
         allowed = WITH_SANDBOXES if kind == "sandbox" else every_stage
+        if not set(allowed) & set(every_stage):
+            sys.exit(f"Only these stages have a sandbox to kill: {', '.join(WITH_SANDBOXES)}.")
         if not set(unused_stages) & set(allowed):
             unused_stages += rng.sample(every_stage, len(every_stage))
         stage = next(stage for stage in unused_stages if stage in allowed)
@@ -79,26 +84,32 @@ def plan(count: int, seed: int, chosen: Sequence[str] = KINDS) -> list[Fault]:
 class RunUnderTest:
     """One training run, whose driver is started again after each fault that ends it."""
 
-    def __init__(self, name: str, job: Path, disk: Path, steps: int, prefect: str) -> None:
+    def __init__(self, name: str, job: Path, disk: Path, size: Mapping[str, int], prefect: str) -> None:
         self.folder = RunFolder(disk / name)
         self.disk = disk
-        self.starts = job.parent / f"{name}.starts"
+        self.events_file = job.parent / f"{name}.events"
+        self.events_file.touch()
         self.env = os.environ | {
             "PREFECT_API_URL": prefect,
             "SEATRIAL_CACHE": str(disk / "cache"),
-            MARK: str(self.starts),
+            MARK: str(self.events_file),
         }
         settings = {
             "run.dir": self.folder.path,
             "agent.name": "tests.support.counting:CountingAgent",
+            "agent.kwargs.allow": '""',  # Every reply is run, and none ends the episode before its last turn.
+            "agent.kwargs.finish": "never",
+            "agent.kwargs.max_line_chars": 1,
+            "agent.kwargs.cut_note": '""',
+            "rollout.max_context": 128,
             "rollout.attempts": 6,
             "rollout.group_size": 4,
             "rollout.concurrency": 6,
             "trainer.learning_rate": 0.001,  # Low enough that the last steps still have something to learn.
             "trainer.warmup_steps": 5,
-            "trainer.max_training_steps": steps,
             "trainer.eval_interval": 1,
             "trainer.checkpoint_interval": 3,
+            **size,
         }
         self.command = [sys.executable, "-m", "seatrial", "run", str(job), *(f"{k}={v}" for k, v in settings.items())]
         self.output = job.parent / f"{name}.output"
@@ -149,9 +160,27 @@ class RunUnderTest:
         graded = {name for name in self.folder.episode_ids() if self.folder.episode(name).outcome.reward is not None}
         self.snapshots.append((len(self.started()), {name.rpartition("-a")[0] for name in graded}))
 
+    def events(self) -> list[list[str]]:
+        """What the agent has noted, in order: the event, the rollout, and a digest of the turn's prompt."""
+        events = [line.split() for line in self.events_file.read_text().split("\n")[:-1]]
+        return [event for event in events if event[1] != "check"]  # The first-task check runs the agent too.
+
     def started(self) -> list[str]:
         """Each rollout that the agent has started, in order and with repeats."""
-        return self.starts.read_text().split() if self.starts.exists() else []
+        return [rollout for event, rollout, _ in self.events() if event == "started"]
+
+    def count(self, kind: str) -> int:
+        return sum(event == kind for event, _, _ in self.events())
+
+    def repeated_turns(self) -> Counter[str]:
+        """Count the turns that were `asked` of the sampler, or `got` by the agent, after it had had them before."""
+        had = set()
+        repeats = Counter[str]()
+        for event, rollout, prompt in self.events():
+            repeats[event] += (rollout, prompt) in had
+            if event == "got":
+                had.add((rollout, prompt))
+        return repeats
 
     def ran_again(self) -> int:
         """The number of rollouts that started again after their episode was on disk."""
@@ -178,7 +207,7 @@ class RunUnderTest:
     def _owns(self, process: psutil.Process) -> bool:
         """Whether the process is alive and belongs to this run."""
         try:
-            has_mark = process.environ().get(MARK) == str(self.starts)
+            has_mark = process.environ().get(MARK) == str(self.events_file)
             is_sandbox = f"{self.disk}/cache" in " ".join(process.cmdline())
         except psutil.Error:
             return False
@@ -209,10 +238,24 @@ def _wait_for_moment(run: RunUnderTest, fault: Fault) -> bool:
                 sys.exit("The run ended before its faults did. Give it more --steps.")
             return False
         time.sleep(0.002 if run.stage() else 0.05)  # A driver's imports take seconds, and so does its first stage.
+    if fault.stage in WITH_TURNS:
+        _wait_for_new_turn(run, fault.stage)
     deadline = time.monotonic() + fault.delay
     while fault.kind != "sandbox" and time.monotonic() < deadline and run.stage() == fault.stage:
         time.sleep(0.002)
     return run.alive
+
+
+def _wait_for_new_turn(run: RunUnderTest, stage: str) -> None:
+    """Wait until the agent has a reply that was sampled just now, or until the stage ends."""
+    known = len(run.events())
+    while run.alive and run.stage() == stage:
+        turns: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        for event, rollout, prompt in run.events()[known:]:
+            turns[event].add((rollout, prompt))
+        if turns["asked"] & turns["got"]:
+            return
+        time.sleep(0.02)
 
 
 def strike(run: RunUnderTest, kind: str) -> bool:
@@ -280,12 +323,18 @@ def measure(options: argparse.Namespace, work: Path, prefect: str) -> dict[str, 
     from tests.support.runs import write_job
     from tests.support.training import plain_model, weights_of
 
-    faults = plan(options.faults, options.seed, options.kinds)
+    faults = plan(options.faults, options.seed, options.kinds, options.stages)
     relay = Relay(prefect)
     steps = options.steps or 3 + sum(fault.stage in IN_STEPS for fault in faults) + 3 * bool(options.outage)
     job = write_job(work)
     groups = _cgroups()
-    unbroken, broken = (RunUnderTest(name, job, work / "disk", steps, relay.url) for name in ("unbroken", "broken"))
+    size = {
+        "trainer.max_training_steps": steps,
+        "rollout.max_turns": options.turns,
+        "rollout.tasks_per_step": options.tasks,
+        "trainer.eval_max_tasks": options.tasks,
+    }
+    unbroken, broken = (RunUnderTest(name, job, work / "disk", size, relay.url) for name in ("unbroken", "broken"))
     unbroken.finish()
     left = Counter[str]()
     stops = []
@@ -313,8 +362,15 @@ def measure(options: argparse.Namespace, work: Path, prefect: str) -> dict[str, 
     for text in tracebacks:
         print(text, end="\n\n", file=sys.stderr)
     counts = [optimizer_steps(each.folder) for each in (broken, unbroken)]
+    repeats = broken.repeated_turns()
     return {
-        "ratios": {"rollouts_started_over_unbroken": round(len(broken.started()) / len(unbroken.started()), 3)},
+        "ratios": {
+            "rollouts_started_over_unbroken": round(len(broken.started()) / len(unbroken.started()), 3),
+            "turns_asked_over_unbroken": round(broken.count("asked") / unbroken.count("asked"), 3),
+        },
+        "turns_per_episode": unbroken.count("got") / len(unbroken.started()),
+        "turns_unbroken": unbroken.count("asked"),
+        "turns_served_again": repeats["got"] - repeats["asked"],
         "faults": dict(Counter(fault.kind for fault in struck)),
         "stages": dict(Counter(fault.stage for fault in struck)),
         "faults_without_victim": len(faults) - len(struck),
@@ -327,6 +383,8 @@ def measure(options: argparse.Namespace, work: Path, prefect: str) -> dict[str, 
         "must_be_zero": {
             "tracebacks": len(tracebacks),
             "ran_again": broken.ran_again(),
+            "turns_sampled_twice": repeats["asked"],
+            "journals_left": len(journaled_rollouts(broken.folder.path)),
             "updates_lost_or_doubled": max(abs(a - b) for a, b in zip(*counts, strict=True)),
             **{f"{name}_left": left[name] for name in ("leases", "processes", "folders")},
         },
@@ -368,6 +426,10 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="By default, all.")
+    stages = (*OPENING, *IN_STEPS, *CLOSING)
+    parser.add_argument("--stages", nargs="+", choices=stages, default=(), help="By default, all.")
+    parser.add_argument("--turns", type=int, default=10, help="The turns of each episode.")
+    parser.add_argument("--tasks", type=int, default=3, help="The tasks of each step and of each evaluation, up to 3.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, help="By default, enough for the faults.")
     parser.add_argument(

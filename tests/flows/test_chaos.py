@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from benchmarks.chaos import strike
+from benchmarks.chaos import RunUnderTest, strike
 from tests.support.manual import benchmark_line
 from tests.support.runs import ROOT
 from tests.support.shell import Shell
@@ -16,15 +16,17 @@ from tests.support.startup.fork_server import forking
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)  # It starts a run five times, which takes minutes on a busy machine.
-def test_a_few_faults_and_an_outage_lose_nothing_and_leave_nothing(tmp_path, shared_server):
+@pytest.mark.timeout(1200)  # It starts a run four times, which takes minutes on a busy machine.
+def test_faults_in_the_middle_of_episodes_lose_nothing_and_leave_nothing(tmp_path, shared_server):
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
     shell = Shell(tmp_path, shared_server | forking("chaos.py"))
-    found = json.loads(shell.run(benchmark_line("chaos"), "--faults", 3, "--outage", 2))
+    faults = ["--faults", 3, "--kinds", "trainer", "disk", "SIGKILL", "--stages", "roll out", "--outage", 0]
+    found = json.loads(shell.run(benchmark_line("chaos"), *faults, "--tasks", 1, "--steps", 2))
     assert found["tracebacks_printed"] == found["faults_without_victim"] == 0
     assert found["faults"].keys() == {"trainer", "disk", "SIGKILL"}
-    assert found["optimizer_steps"] > 2 and found["largest_weight_difference"] <= 1e-5
-    assert found["ratios"]["rollouts_started_over_unbroken"] >= 1
+    assert found["optimizer_steps"] > 0 and found["largest_weight_difference"] <= 1e-5
+    assert found["turns_per_episode"] == 10
+    assert found["turns_served_again"] > 0 == found["must_be_zero"]["turns_sampled_twice"]
 
 
 @pytest.mark.parametrize(("exit_code", "is_victim"), [(0, False), (1, True)])
@@ -40,3 +42,9 @@ def test_a_kill_that_comes_after_the_drivers_end_had_no_victim(kind):
     with psutil.Popen(["true"], stdout=subprocess.PIPE) as driver:
         driver.wait()
         assert not strike(SimpleNamespace(driver=driver, alive=False), kind)
+
+
+def test_a_turn_counts_as_sampled_twice_only_if_the_agent_has_had_it():
+    events = "asked a 1, asked a 1, got a 1, asked b 1, got a 1, asked a 2, got a 2, asked a 2, got a 2"
+    run = SimpleNamespace(events=lambda: [event.split() for event in events.split(", ")])
+    assert RunUnderTest.repeated_turns(run) == {"asked": 1, "got": 2}
