@@ -1,9 +1,11 @@
 """`seatrial save`: a kept checkpoint becomes a model that plain transformers or plain peft loads."""
 
+import asyncio
 import json
 import os
 import shutil
 import stat
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -22,7 +24,9 @@ from seatrial.runs.manifests import write_manifest
 from seatrial.runs.records import Origin
 from seatrial.runs.store import RunStore
 from seatrial.trainer.backends.local.backend import TorchBackend
+from seatrial.trainer.backends.local.engine import Engine
 from seatrial.trainer.backends.local.messages import TorchSpec
+from seatrial.trainer.faults import log_notice
 from seatrial.trainer.protocols import Batch, Example, SampleRequest
 from seatrial.training.saving import checkpoint_model
 from seatrial.training.saving.model_card import write_model_card
@@ -34,13 +38,45 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
 BATCH = Batch((Example((turn([1, 2], [3, 4]),), 1.0), Example((turn([1, 2], [5, 6]),), -1.0)), 1e-2, 1.0)
 
 
-async def trained_run(folder, model, **trainer):
+class InProcess:
+    """The real trainer and sampler, without their process."""
+
+    def __init__(self, spec, log):
+        self.engine = Engine(log_notice)
+        self.spec = spec
+
+    async def start(self):
+        self.engine.start(self.spec.for_engine())
+
+    async def sample(self, request):
+        return await asyncio.wrap_future(self.engine.sampler.submit(request))
+
+    async def close(self):
+        self.engine.sampler.close()
+
+    def __getattr__(self, method):
+        return partial(asyncio.to_thread, getattr(self.engine, method))
+
+
+@pytest.fixture(autouse=True)
+def no_worker_process(monkeypatch):
+    """A process costs seconds. tests/flows/test_training.py saves through a real one."""
+
+    async def export(request):
+        engine = Engine(log_notice)
+        engine.export_checkpoint(request)
+        return engine.tokenizer(request.model)
+
+    monkeypatch.setattr(checkpoint_model, "export_in_worker", export)
+
+
+async def trained_run(folder, model, backend_type, **trainer):
     """Trains two steps. Returns the run, still open, and a turn that its sampler gave after each step."""
     config = Config(
         model={"name": model}, data={"train": "tasks"}, run={"dir": folder}, trainer={"device": "cpu", **trainer}
     )
     store = RunStore(config)
-    backend = TorchBackend(TorchSpec(config.model, config.trainer, 0, context_tokens=32), store.trainer_log)
+    backend = backend_type(TorchSpec(config.model, config.trainer, 0, context_tokens=32), store.trainer_log)
     sampled = {}
     try:
         await backend.start()
@@ -73,9 +109,11 @@ def group_umask():
     os.umask(before)
 
 
-async def test_an_earlier_checkpoint_of_two_ranks_is_saved_while_its_run_prunes_it(tmp_path, monkeypatch):
+async def test_a_checkpoint_of_two_ranks_is_saved_while_its_run_prunes_it(tmp_path, monkeypatch):
     model = save_model(tmp_path / "base")
-    store, sampled = await trained_run(tmp_path / "run", model, ranks={"per_node": 2}, freeze=["layers.0"])
+    store, sampled = await trained_run(
+        tmp_path / "run", model, TorchBackend, ranks={"per_node": 2}, freeze=["layers.0"]
+    )
     store.record_chat_template(CHATML + "{# mine #}")
     settings = json.loads((store.path / "config.json").read_text())
     settings["trainer"] |= {"device": "cuda:3", "precision": "bfloat16", "sampler": "vllm"}
@@ -97,7 +135,9 @@ async def test_an_earlier_checkpoint_of_two_ranks_is_saved_while_its_run_prunes_
 
 async def test_a_lora_on_a_tied_head_is_saved_merged_or_as_an_adapter(tmp_path, group_umask):
     model = save_model(tmp_path / "base", tie_word_embeddings=True)
-    store, sampled = await trained_run(tmp_path / "run", model, lora={"rank": 2, "modules": ["q_proj", "lm_head"]})
+    store, sampled = await trained_run(
+        tmp_path / "run", model, InProcess, lora={"rank": 2, "modules": ["q_proj", "lm_head"]}
+    )
     store.unlock()
     merged = seatrial.save(store.path, tmp_path / "merged", checkpoint=1)
     adapter = seatrial.save(store.path, tmp_path / "adapter", checkpoint=1, adapter=True)

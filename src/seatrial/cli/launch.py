@@ -102,11 +102,13 @@ def _import_flow(name: str) -> Callable[..., Any]:
     from seatrial.flows.evaluation import score
     from seatrial.flows.preview import preview
     from seatrial.flows.run import train
+    from seatrial.flows.saving import save
     from seatrial.flows.teacher import teach
 
     flows: dict[str, Callable[..., Any]] = {
         "check": check,
         "preview": preview,
+        "save": save,
         "score": score,
         "teach": teach,
         "train": train,

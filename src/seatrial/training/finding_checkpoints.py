@@ -1,19 +1,24 @@
 """Finds the checkpoint that `--checkpoint` names."""
 
+import logging
 from pathlib import Path
 
 from seatrial.base.errors import SetupError
 from seatrial.base.paths import describe_missing, display_path
-from seatrial.runs.best_checkpoint import best_checkpoint
+from seatrial.runs.best_checkpoint import OPTIMISTIC, best_checkpoint
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.manifests import MANIFEST
 from seatrial.runs.schedules.series import Series
+
+logger = logging.getLogger(__name__)
 
 
 def find_checkpoint(run_dir: Path, name: str) -> tuple[Path, int]:
     """Returns a checkpoint's folder and its step. `name` is a folder, a step of the run, `latest` or `best`."""
     if names_step(name):
         run, step = find_step(run_dir, name)
+        if name == "best":
+            logger.info("%s", describe_best(run_dir, run))
         return checkpoint_folder(run, step), step
     path = Path(name).expanduser().absolute()
     if not path.exists():
@@ -59,6 +64,14 @@ def checkpoint_folder(run: RunFolder, step: int) -> Path:
     if step == 0:
         problem += " Step 0 is model.name itself."
     raise SetupError(problem)
+
+
+def describe_best(run_dir: Path, run: RunFolder) -> str:
+    """What the user should know of the choice that `best` has made. `run` is the one that `find_step` returned."""
+    best = best_checkpoint(run)
+    if best and run.path == run_dir:
+        return best.sentence()
+    return f"The schedule's best model is that of the run {run.path.name}. {OPTIMISTIC}"
 
 
 def _best(run_dir: Path, series: Series) -> tuple[RunFolder, int]:

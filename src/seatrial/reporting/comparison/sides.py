@@ -83,8 +83,12 @@ def _read(path: Path, which: str | None) -> Side:
     record = _choose_record(run, evaluations, which)
     if which is None and record["step"] < run.steps_done():
         warnings.append(f"The run is at step {run.steps_done()}, but was last evaluated at step {record['step']}.")
+    scored = _what_was_scored(run)
+    if scored.get("checkpoint") and scored.get("split") != "held-out":
+        warnings.append("This checkpoint was scored on training tasks, which says little about new ones.")
     values = settings(run)
-    return Side(run.path, record["step"], _model_name(run, values), _tasks(run, record), values, tuple(warnings))
+    model = str(scored.get("model") or values.get("model.name"))
+    return Side(run.path, record["step"], model, _tasks(run, record), values, tuple(warnings))
 
 
 def _evaluated_run(path: Path) -> RunFolder:
@@ -132,12 +136,12 @@ def _choose_record(run: RunFolder, evaluations: list[dict[str, Any]], which: str
     return by_step[int(which)]
 
 
-def _model_name(run: RunFolder, values: dict[str, Any]) -> str:
-    """An evaluation on its own records what it scored, which may be a server's model."""
-    description = run.path / "evaluation.json"
-    if description.exists():
-        return str(read_json(description).get("model"))
-    return str(values.get("model.name"))
+def _what_was_scored(run: RunFolder) -> dict[str, Any]:
+    """An evaluation on its own records its model, checkpoint and split. A training run has no such record."""
+    file = run.path / "evaluation.json"
+    if not file.exists():
+        return {}
+    return dict(read_json(file))
 
 
 def _tasks(run: RunFolder, record: MetricsRecord) -> dict[str, ScoredTask]:

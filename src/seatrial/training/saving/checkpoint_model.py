@@ -17,15 +17,13 @@ from seatrial.config.keys import MISSING, assign
 from seatrial.config.resuming import StoredSettings
 from seatrial.gateway.chat import Chat
 from seatrial.reporting.summaries import DAMAGE, schedule_dir
-from seatrial.runs.best_checkpoint import OPTIMISTIC, best_checkpoint
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.manifests import find_damage
 from seatrial.runs.schedules.folders import resolve_folder
-from seatrial.runs.schedules.series import Series
 from seatrial.trainer.backends.local.exporting import export_in_worker
 from seatrial.trainer.protocols import Backend
 from seatrial.trainer.specs import CheckpointExport
-from seatrial.training.finding_checkpoints import checkpoint_folder, find_step, names_step
+from seatrial.training.finding_checkpoints import checkpoint_folder, describe_best, find_step, names_step
 from seatrial.training.publishing import save_users_template
 from seatrial.training.saving.model_card import write_model_card
 
@@ -60,7 +58,7 @@ def plan_save(
     try:
         run, step = find_step(run_dir, checkpoint)
         config = _config_of(run, base_model)
-        note = _note_on_best(run_dir, run) if checkpoint == "best" else None
+        note = describe_best(run_dir, run) if checkpoint == "best" else None
     except SetupError:
         raise
     except DAMAGE as error:
@@ -135,13 +133,6 @@ def _config_of(run: RunFolder, base_model: str | None) -> Config:
         if value is not MISSING:
             assign(values, key, value)
     return Config.model_validate(values)
-
-
-def _note_on_best(run_dir: Path, run: RunFolder) -> str | None:
-    if Series(run_dir).best():
-        return f"The schedule's best model is that of the run {run.path.name}. {OPTIMISTIC}"
-    best = best_checkpoint(run)
-    return best and best.sentence()
 
 
 def _check_destination(request: SaveRequest) -> None:
