@@ -3,10 +3,7 @@ import os
 import re
 import shutil
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -14,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from seatrial.base.telemetry import disable_telemetry
 from tests.support.startup import fork_server
+from tests.support.startup.servers import running_fork_servers
 
 disable_telemetry()  # Before a test imports any dependency.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # No test needs the machine's credentials.
@@ -46,6 +44,15 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_configure(config):
+    """Starts the fork servers, before xdist starts its workers. fork_server.py says which processes are forks."""
+    if shutil.which("nvidia-smi") or fork_server.ADDRESS in os.environ:  # CUDA does not survive a fork.
+        return
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(running_fork_servers())
+
+
 def pytest_unconfigure():
     gc.unfreeze()  # Otherwise Triton prints its objects as leaks at exit.
 
@@ -76,26 +83,6 @@ def private_home(tmp_path_factory):
         (home / "registries.conf").write_text("".join(blocked))
         patch.setenv("CONTAINERS_REGISTRIES_CONF", str(home / "registries.conf"))
         yield home
-
-
-@pytest.fixture(scope="session", autouse=True)
-def forked_trainers(private_home):
-    """Trainer processes are forks of one that has imported torch already. fork_server.py explains how."""
-    if shutil.which("nvidia-smi"):  # CUDA does not survive a fork.
-        yield
-        return
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            listener.bind(f"{folder}/socket")
-            listener.listen()
-            command = [sys.executable, "-P", fork_server.__file__, str(listener.fileno())]
-            options = {"pass_fds": [listener.fileno()], "start_new_session": True}
-            server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, **options)
-        with server:
-            server.wait()  # It goes on in a process of its own, until its standard input closes.
-            patch.setenv(fork_server.ADDRESS, f"{folder}/socket")
-            patch.setenv(fork_server.PROGRAMS, fork_server.TRAINER)
-            yield
 
 
 @pytest.fixture

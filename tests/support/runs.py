@@ -1,12 +1,14 @@
 """A job that a tiny random model can learn, and the command line to run it with."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 from tests.support.jobs import COLOURS, write_config
 from tests.support.models import save_model, word_tokenizer
+from tests.support.startup.fork_server import FORKED_COMMAND
 
 SEATRIAL = [sys.executable, "-m", "seatrial"]
 ROOT = Path(__file__).parents[2]
@@ -21,8 +23,9 @@ def write_job(folder):
     return write_config(folder, group_size=8)
 
 
-def seatrial(*arguments, cwd=ROOT, **options):
-    return subprocess.run([*SEATRIAL, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, **options)
+def seatrial(*arguments, cwd=ROOT, env=os.environ, program=SEATRIAL, **options):
+    command = [*program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env | FORKED_COMMAND, **options)
 
 
 def status(folder):

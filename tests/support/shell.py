@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tests.support.processes import eventually
 from tests.support.runs import ROOT, SEATRIAL
+from tests.support.startup.fork_server import FORKED_COMMAND
 
 
 class Shell:
@@ -18,7 +19,8 @@ class Shell:
 
     def __init__(self, home, env, seatrial=SEATRIAL):
         self._home = home
-        self._earlier = [f'seatrial() {{ exec {shlex.join(seatrial)} "$@"; }}']
+        self._seatrial = seatrial
+        self._earlier = []
         self._env = {
             "HF_HOME": str(Path.home() / ".cache/huggingface"),
             **env,
@@ -30,7 +32,7 @@ class Shell:
 
     def run(self, line, *more):
         """Return the command's output, or fail if the command does. `more` are further arguments."""
-        result = subprocess.run(**self._call(line, more), capture_output=True, text=True)
+        result = subprocess.run(**self._call(line, more, FORKED_COMMAND), capture_output=True, text=True)
         assert result.returncode == 0, f"{line}\n{result.stdout}{result.stderr}"
         if line.startswith(("cd ", "export ", "source ")):
             self._earlier.append(line)
@@ -41,7 +43,7 @@ class Shell:
         """Run a command that goes on until Ctrl-C. The block starts once the command has printed `until`."""
         with (
             tempfile.NamedTemporaryFile() as log,
-            subprocess.Popen(**self._call(line, more), stdout=log, stderr=log, start_new_session=True) as process,
+            subprocess.Popen(**self._call(line, more, {}), stdout=log, stderr=log, start_new_session=True) as process,
         ):
             output = Path(log.name).read_text
             try:
@@ -54,6 +56,9 @@ class Shell:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
 
-    def _call(self, line, more):
-        script = "\n".join([*self._earlier, f"{line} {shlex.join(map(str, more))}"])
+    def _call(self, line, more, variables):
+        """`variables` are for the `seatrial` command alone."""
+        program = ["env", *(f"{name}={value}" for name, value in variables.items()), *self._seatrial]
+        function = f'seatrial() {{ exec {shlex.join(program)} "$@"; }}'
+        script = "\n".join([function, *self._earlier, f"{line} {shlex.join(map(str, more))}"])
         return {"args": ["bash", "-ec", script], "cwd": self._home, "env": self._env, "stdin": subprocess.DEVNULL}

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import version
 from typing import Any, ClassVar, override
 
@@ -97,7 +98,7 @@ class HostAgent[S: Settings](BuiltInAgent[S]):
 
     @override
     def version(self) -> str:
-        return version("seatrial")
+        return _seatrial_version()
 
     @override
     async def setup(self, environment: BaseEnvironment) -> None:
@@ -128,3 +129,9 @@ def reject_unknown_settings(section: str, given: Mapping[str, Any], known: Colle
     ]
     if problems:
         raise SetupError(*problems)
+
+
+@cache
+def _seatrial_version() -> str:
+    """Each trial asks for this twice, and looking it up takes milliseconds."""
+    return version("seatrial")

@@ -1,15 +1,18 @@
-"""Saves the tests' processes from importing torch and transformers, which takes each of them seven seconds.
+"""Saves the tests' processes from importing large libraries, which takes each of them four to twenty seconds.
 
-A server imports those libraries once. A new process sends the server its arguments, its environment and its open files,
-and a fork of the server does its work. The process that was started stays, as a proxy: it exits with the fork's status,
-and the fork is killed when the proxy dies. The server imports nothing of Seatrial's, so each fork imports and runs all
-of the program's own code.
+A server imports those libraries once, for all pytest workers. A new process sends the server its arguments, its
+environment and its open files, and a fork of the server does its work. The process that was started stays, as a proxy:
+it exits with the fork's status, and the fork is killed when the proxy dies. libraries.py says what each server imports.
 
-Trainers are forks, but for those of the tests that are about that process; see conftest.py. A test names other programs
-with `forking`. It must send them no signal that they should handle, and must not look for their children.
+These are forks:
+
+- Trainers, but for those of the tests that are about that process; see conftest.py.
+- The `seatrial` commands that a test runs to their end, with `runs.seatrial` or `Shell.run`.
+- Programs that a test names with `forking`. It must send them no signal that they should handle, and must not look for
+  their children.
 
 A process starts in the ordinary way if a fork would differ from it: in another network or process namespace, or with
-other settings for those libraries.
+other settings for Python or those libraries.
 """
 
 import functools
@@ -24,19 +27,32 @@ import sys
 import tempfile
 
 ADDRESS = "SEATRIAL_TEST_FORK_SERVER"
-"""The environment variable with the path of the server's socket."""
+"""The environment variable that names the folder with the servers' sockets."""
 PROGRAMS = "SEATRIAL_TEST_FORKED"
 """The environment variable that names the programs to fork, with spaces between them."""
 TRAINER = "seatrial.trainer.backends.local.worker"
+FORKED_COMMAND = {"SEATRIAL_TEST_FORKED_COMMAND": "1"}
+"""Makes one `seatrial` command a fork. Its children do not inherit the variable."""
 
 _LIBRARY_VARIABLES = ("HF_", "TRANSFORMERS_", "TORCH", "PYTORCH_", "OMP_", "CUDA_", "XDG_CACHE_HOME")
+_PYTHON_VARIABLES = ("PYTHON", "LANG", "LC_", "TZ")
+_HARMLESS_VARIABLES = (
+    "HF_HUB_DISABLE_PROGRESS_BARS",  # The driver sets these two for each trainer.
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "TORCHINDUCTOR_CACHE_DIR",  # torch sets it in each process that imports it.
+    "PYTHONPATH",  # A fork gets its proxy's `sys.path`.
+)
+_SET_BY_LIBRARIES = ("TIKTOKEN_CACHE_DIR",)
 _JOINED_NAMESPACES = ("user", "mnt")
 """A fork joins these of its proxy, in this order. So it sees the small disks that tests mount."""
 _MESSAGE_BYTES = 1 << 20
 
 
 def forking(*programs):
-    """Return the variables with which these programs are forks too. Each is a module, a script's file name, or `-c`."""
+    """Return the variables with which these programs are forks too. Each is a module, a script's file name, or `-c`.
+
+    Name `seatrial` if its driver uses Cortex or litellm. It is then a fork of the server that has those too.
+    """
     return {PROGRAMS: " ".join([TRAINER, *programs])}
 
 
@@ -49,16 +65,17 @@ def _program():
 
 def _context():
     """Return what a fork cannot change after the libraries are imported."""
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_LIBRARY_VARIABLES)}
-    variables.pop("HF_HUB_DISABLE_PROGRESS_BARS", None)  # The driver sets it for each trainer.
-    variables.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets it in each process that imports it.
+    prefixes = _LIBRARY_VARIABLES + _PYTHON_VARIABLES
+    variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+    for name in _HARMLESS_VARIABLES:
+        variables.pop(name, None)
     variables["HF_HOME"] = os.path.expanduser(variables.get("HF_HOME", "~/.cache/huggingface"))
     namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid")]
     return [sys.prefix, variables, namespaces]
 
 
-def become_proxy():
-    """Have a fork of the server do this process's work, then exit. Returns if no fork can do it."""
+def become_proxy(server_name):
+    """Have a fork of that server do this process's work, then exit. Returns if no fork can do it."""
     kind, program = _program()
     first_folder = {"-m": os.getcwd(), "-c": "", "script": os.path.dirname(os.path.abspath(program))}[kind]
     request = {
@@ -73,7 +90,7 @@ def become_proxy():
     namespaces = [os.open(f"/proc/self/ns/{kind}", os.O_RDONLY) for kind in _JOINED_NAMESPACES]
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
         try:
-            server.connect(os.environ[ADDRESS])
+            server.connect(f"{os.environ[ADDRESS]}/{server_name}")
             socket.send_fds(server, [json.dumps(request).encode()], [0, 1, 2, *namespaces])
             is_accepted = server.recv(1)
         except OSError:
@@ -89,10 +106,11 @@ def become_proxy():
     os._exit(status)
 
 
-def _serve(listener):
+def _serve(name, listener):
     """Give each proxy a supervisor, until standard input closes. The imports wait for the first proxy.
 
-    Only the forks that do a proxy's work return. They get its request and its standard streams.
+    Only the forks that do a proxy's work return. They get its request, its standard streams and the libraries'
+    variables.
     """
     if os.fork():
         os._exit(0)  # Tests count their child processes, so the server must not be one.
@@ -102,12 +120,12 @@ def _serve(listener):
         proxy, _ = listener.accept()
         message, files, _, _ = socket.recv_fds(proxy, _MESSAGE_BYTES, 3 + len(_JOINED_NAMESPACES))
         if message and json.loads(message)["context"] == context:
-            _import_libraries()
+            variables = _import_libraries(name)
             if not os.fork():
                 listener.close()
                 _join(files[3:])
                 _fork_and_supervise(proxy)
-                return json.loads(message), files[:3]
+                return json.loads(message), files[:3], variables
         proxy.close()
         for file in files:
             os.close(file)
@@ -115,20 +133,18 @@ def _serve(listener):
 
 
 @functools.cache
-def _import_libraries():
+def _import_libraries(name):
+    """Return the environment variables that the libraries have set. litellm finds its tokenizer's files by one."""
+    from libraries import IMPORTERS
+
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The imports run programs, and wait for them.
     gc.disable()
-    import torch.distributed.checkpoint
-    import torch.distributed.fsdp  # noqa: F401
-    import transformers.models.auto.modeling_auto
-    import transformers.models.auto.tokenization_auto
-    import transformers.models.llama.modeling_llama
-    import transformers.models.qwen3_5.modeling_qwen3_5  # noqa: F401
-
+    IMPORTERS[name]()
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, handler)
+    return {variable: os.environ[variable] for variable in _SET_BY_LIBRARIES if variable in os.environ}
 
 
 def _join(namespaces):
@@ -163,9 +179,8 @@ def _fork_and_supervise(proxy):
         os._exit(1)
 
 
-def _run(request, streams):
-    import numpy
-    import torch
+def _run(request, streams, variables):
+    from libraries import set_up_fork
 
     for number, file in enumerate(streams):
         os.dup2(file, number)
@@ -173,13 +188,12 @@ def _run(request, streams):
     sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)  # The old one takes its file for /dev/null.
     os.chdir(request["cwd"])
     os.environ.clear()
-    os.environ.update(request["env"])
+    os.environ.update(variables | request["env"])
     tempfile.tempdir = None
     sys.argv[:] = request["argv"]
     sys.orig_argv[:] = request["orig_argv"]
     sys.path[:] = request["path"]
-    numpy.random.seed()  # As in separate processes, two ranks must not get the same random numbers by luck.
-    torch.seed()
+    set_up_fork()
     kind, program = request["program"]
     if kind == "-m":
         runpy.run_module(program, run_name="__main__", alter_sys=True)
@@ -190,4 +204,4 @@ def _run(request, streams):
 
 
 if __name__ == "__main__":
-    _run(*_serve(socket.socket(fileno=int(sys.argv[1]))))
+    _run(*_serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2]))))

@@ -17,15 +17,19 @@ def _skip_the_collections_at_exit():
         gc.freeze()
 
 
-def _should_be_a_fork():
-    """See fork_server.py, whose import would slow every process."""
+def _fork_server_name():
+    """Return the server whose fork this process should be, if any. See fork_server.py, whose import is slow."""
     program = os.path.basename(sys.argv[0])
     if program == "-m":
         program = sys.orig_argv[-len(sys.argv)]
-    return program in os.environ.get("SEATRIAL_TEST_FORKED", "").split()
+    is_forked_command = os.environ.pop("SEATRIAL_TEST_FORKED_COMMAND", None)
+    if program in os.environ.get("SEATRIAL_TEST_FORKED", "").split():
+        return "heavy" if program == "seatrial" else "trainers"
+    return "commands" if is_forked_command else None
 
 
-if "SEATRIAL_TEST_FORK_SERVER" in os.environ and _should_be_a_fork():
+_server_name = _fork_server_name()
+if _server_name and "SEATRIAL_TEST_FORK_SERVER" in os.environ:
     import fork_server
 
-    fork_server.become_proxy()
+    fork_server.become_proxy(_server_name)

@@ -15,7 +15,6 @@ from seatrial.data.localization.repositories import Repositories
 from seatrial.data.sources import FixExporter
 from seatrial.data.tables import Row
 from seatrial.fix_tasks.environments import NoFailingTestsError, file_of
-from seatrial.fix_tasks.hidden_tests import without_tests
 from seatrial.fix_tasks.prepared import refuse_host_sandbox
 from seatrial.fix_tasks.rows.checking import listed_files
 from seatrial.fix_tasks.rows.parsing import FixRow, parse_fix_row, row_files
@@ -99,6 +98,9 @@ class _FixTaskWriter:
 
         trimmed = {}
         if not row.test_patch:  # The failing tests are in the tree already.
+            # Imported here, because every run imports this module, and few need the slow import of libcst.
+            from seatrial.fix_tasks.hidden_tests import without_tests
+
             trimmed = without_tests(read_buggy, [test for test in fail_to_pass if file_of(test) not in files.fix])
         with new_folder(target, sync=False) as folder:
             write_fix_task(

@@ -104,13 +104,17 @@ def system_mounts(hidden: Sequence[Path] = ()) -> list[str]:
     """
     hidden_folders = sorted({os.path.realpath(folder) for folder in hidden if folder.is_dir()}, reverse=True)
     mounts = []
-    for path in filter(os.path.exists, _SYSTEM_PATHS):
-        real = os.path.realpath(path)
+    for path, real in _real_system_paths().items():
         mounts += ["--ro-bind", real, path]
         for folder in hidden_folders:
             if folder.startswith(f"{real}/"):
                 mounts += ["--tmpfs", path + folder.removeprefix(real)]
     return mounts
+
+
+@cache
+def _real_system_paths() -> dict[str, str]:
+    return {path: os.path.realpath(path) for path in _SYSTEM_PATHS if os.path.exists(path)}
 
 
 def write_skeleton(root: Path) -> None:

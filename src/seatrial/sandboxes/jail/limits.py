@@ -133,7 +133,8 @@ def _set_if_supported(file: Path, value: int) -> None:
 
 def _has_counted(events_file: Path, counter: str) -> bool:
     try:
-        events = events_file.read_text()
+        with open(events_file, "rb", buffering=0) as file:  # This is read after every command.
+            events = file.read(4096).decode()
     except OSError:
         return False
     return re.search(rf"^{counter} [1-9]", events, re.MULTILINE) is not None

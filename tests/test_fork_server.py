@@ -1,0 +1,28 @@
+"""A process that cannot be a fork silently starts in the ordinary way. The whole suite then takes minutes longer."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from seatrial.trainer.backends.local.connection import worker_environment
+from tests.support.startup.fork_server import ADDRESS, FORKED_COMMAND, forking
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(ADDRESS not in os.environ, reason="CUDA does not survive a fork")]
+
+
+def starts_with(module, env):
+    code = f"import sys; print({module!r} in sys.modules)"
+    return subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "True\n"
+
+
+def test_a_process_with_a_trainers_variables_is_a_fork_unless_it_would_differ():
+    env = worker_environment() | forking("-c")
+    assert starts_with("torch", env), "A new variable may belong among fork_server.py's harmless ones."
+    assert not starts_with("torch", env | {"OMP_NUM_THREADS": "3"})
+
+
+def test_a_command_is_a_fork_that_has_prefect_and_no_torch():
+    assert starts_with("prefect", os.environ | FORKED_COMMAND)
+    assert not starts_with("torch", os.environ | FORKED_COMMAND)
