@@ -1,7 +1,6 @@
 import gc
 import os
 import re
-import shutil
 import signal
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,6 +21,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 _STARTUP = Path(__file__).parent / "support/startup"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_STARTUP)]))
+
+_QUICK_FOLDERS = ("tests/base/", "tests/cli/", "tests/config/", "tests/gateway/", "tests/runs/", "tests/snowflake/")
 
 # A shell ignores these for a job in the background, and the runs that the tests signal would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -46,7 +47,7 @@ def pytest_collection():
 
 def pytest_configure(config):
     """Starts the fork servers, before xdist starts its workers. fork_server.py says which processes are forks."""
-    if shutil.which("nvidia-smi") or fork_server.ADDRESS in os.environ:  # CUDA does not survive a fork.
+    if fork_server.ADDRESS in os.environ:  # This is such a worker, or a pytest that a test has started.
         return
     stack = ExitStack()
     config.add_cleanup(stack.close)
@@ -62,6 +63,11 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "gpu" and collection_path.name not in ("trainer", "test_gpu.py"):
         return True
     return None
+
+
+def pytest_collection_modifyitems(items):
+    """The folders with only short files go last, so that xdist's workers finish at about the same time."""
+    items.sort(key=lambda item: item.nodeid.startswith(_QUICK_FOLDERS))
 
 
 @pytest.fixture(scope="session", autouse=True)

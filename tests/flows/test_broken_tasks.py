@@ -12,6 +12,7 @@ from tests.support.manual import commands
 from tests.support.repos import smith_row, write_repo
 from tests.support.runs import ROOT, seatrial
 from tests.support.simulated import simulating
+from tests.support.startup.fork_server import forking
 from tests.support.tasks import write_task
 
 TXT = "/logs/verifier/reward.txt"
@@ -70,6 +71,6 @@ def test_the_examples_pass_their_check(example, tmp_path, shared_server):
         overrides += [f"data.train={tmp_path}/rows.json", "data.eval=[]", f"data.repos={tmp_path}/repos"]
     ((command, _, flag),) = commands(ROOT / "docs/audit.md")
     arguments = [command, ROOT / "examples" / example, flag, "--json", "--repeats", 1, *overrides]
-    result = seatrial(*arguments, env=shared_server)
+    result = seatrial(*arguments, env=shared_server | forking("seatrial"))
     assert result.returncode == 0, result.stderr
     assert {task["verdict"] for task in json.loads(result.stdout)["tasks"]} == {"fine"}, result.stderr

@@ -50,7 +50,7 @@ def test_reward_rises_through_faults_and_nothing_is_left(cortex, job, settings, 
     cortex.fail("step", None, "lost reply", None, 401)
     cortex.fail("generate", 429, 503, "lost reply")
     arguments = ["trainer.checkpoint_interval=2", "trainer.cortex.comment=colours"]
-    result = seatrial("run", job, *settings, *arguments, env=shared_server | cortex.env)
+    result = seatrial("run", job, *settings, *arguments, env=shared_server | cortex.env | forking("seatrial"))
     assert result.returncode == 0 and result.stdout.endswith("Training done!\n"), result.stdout + result.stderr
     found, folder = run_status(tmp_path / "run"), tmp_path / "run"
     assert found["steps"][-1]["mean_reward"] > found["steps"][0]["mean_reward"] + 0.4

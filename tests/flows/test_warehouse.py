@@ -1,12 +1,10 @@
 """The warehouse and the recipe's variables, through the command line."""
 
-import subprocess
-
 import pytest
 
 from tests.standins.warehouse import warehouse_server
+from tests.support import runs
 from tests.support.environments import IDLE
-from tests.support.runs import ROOT
 from tests.support.simulated import SIMULATED
 
 pytestmark = pytest.mark.slow
@@ -20,7 +18,7 @@ def test_a_run_from_the_recipes_variables_is_written_to_the_warehouse(light_job,
     settings = [IDLE, "trainer.backend=torch", "trainer.max_training_steps=2", "trainer.eval_max_tasks=0"]
 
     def seatrial(*arguments):
-        result = subprocess.run([*SIMULATED, *arguments], capture_output=True, text=True, cwd=ROOT, env=env)
+        result = runs.seatrial(*arguments, env=env, program=SIMULATED)
         assert result.returncode == 0, result.stderr
         return result.stdout
 

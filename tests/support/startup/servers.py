@@ -1,6 +1,7 @@
 """Starts the fork servers."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +14,9 @@ from tests.support.startup import fork_server, libraries
 @contextmanager
 def running_fork_servers():
     """The processes that this one starts inside the block can be forks, and its trainers are."""
+    if shutil.which("nvidia-smi"):  # CUDA does not survive a fork.
+        yield
+        return
     with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
         env = os.environ | {"SEATRIAL_CACHE": f"{folder}/cache", "PREFECT_HOME": f"{folder}/prefect"}
         for name in libraries.IMPORTERS:

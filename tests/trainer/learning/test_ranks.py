@@ -104,11 +104,13 @@ async def test_two_ranks_train_as_one_and_resume_on_one(
 
 
 TWO_NODES = """
-import asyncio, json, pathlib, subprocess, sys
+import asyncio, json, os, pathlib, subprocess, sys
 from seatrial.trainer.config import ModelConfig, TrainerConfig
 from seatrial.trainer.protocols import Batch, Example, Turn
 from seatrial.trainer.backends.local.backend import TorchBackend
 from seatrial.trainer.backends.local.messages import TorchSpec
+from tests.support.startup.fork_server import forking
+from tests.support.startup.servers import running_fork_servers
 
 async def main(model, folder):
     config = TrainerConfig(device="cpu", ranks={"nodes": 2})
@@ -120,8 +122,10 @@ async def main(model, folder):
     await backend.close()
 
 torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 1 --max-restarts 5"
-node = subprocess.Popen([sys.executable, *torchrun.split(), "-m", "seatrial.trainer.join", "127.0.0.1:29400"])
-asyncio.run(main(*sys.argv[1:]))
+command = [sys.executable, *torchrun.split(), "-m", "seatrial.trainer.join", "127.0.0.1:29400"]
+with running_fork_servers():  # The tests' own are in other namespaces.
+    node = subprocess.Popen(command, env=os.environ | forking("seatrial.trainer.join"))
+    asyncio.run(main(*sys.argv[1:]))
 """
 
 
@@ -131,7 +135,7 @@ def test_a_node_under_torchrun_joins_and_joins_again(model_folder, tmp_path, mon
     monkeypatch.setenv(nodes.KEY_VARIABLE, KEY)
     apart = "bwrap --dev-bind / / --proc /proc --unshare-net --unshare-pid --die-with-parent".split()  # noqa: SIM905
     command = [*apart, sys.executable, "-c", TWO_NODES, model_folder(), tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     right = learner(model_folder()).update(batch([Example((turn([1, 2, each], [4, 5]),), each) for each in (1, 2)]))
     norms = [json.loads(line)["grad_norm"] for line in done.stdout.splitlines() if line.startswith("{")]
     assert norms == pytest.approx([right["grad_norm"]] * 2, rel=1e-4), done.stderr
