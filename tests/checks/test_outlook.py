@@ -62,7 +62,7 @@ def test_a_preview_is_scaled_to_the_run_with_its_evaluations():
     assert estimate["rollouts"] == 10 * 8 + 4 * 4, "evaluations follow steps 0, 4, 8 and 10"
     assert estimate["sampled_tokens"] == 96 * 20
     assert estimate["trained_tokens"] == 10 * (8 * 19 + 2 * 100), "an episode's last token is no input"
-    assert estimate["disk_bytes"] == pytest.approx(1.5e9, rel=0.01)
+    assert estimate["disk_bytes"] == pytest.approx(3.5e9, rel=0.01), "each evaluated step may be the best so far"
     assert estimate["hours"] == pytest.approx([14 * 0.01, 96 / 2 * 0.01], rel=0.01)
     assert estimate["gpu_hours"] == pytest.approx([3 * hours for hours in estimate["hours"]])
     assert "0.42 to 1.4 GPU hours" in text and "standard error of 50%" in text and "--tasks 2 --samples 4" in text
