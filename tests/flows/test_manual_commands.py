@@ -166,6 +166,7 @@ SMALLER_INSIDE = {
         {"SEEDS": ("",), "OVERLAP_TASKS_PER_STEP": 1, "MEDIAN_ROLLOUT_SECONDS": 0.1, "UPDATE_SECONDS": 0.1},
         ["--only", "overlap", "--steps", 1],
     ),
+    "report": ({"OPENINGS": 1, "GROUPS_PER_STEP": 2, "EPISODES_PER_HELD_OUT_TASK": 1000}, ["--episodes", 100]),
 }
 """For the benchmarks whose size no argument sets: new values for their constants, and their arguments."""
 

@@ -6,9 +6,15 @@ import pytest
 from seatrial.reporting.report import diagnose
 from seatrial.reporting.report.diagnosis import diagnose_records
 from seatrial.runs.reading import settings
-from tests.support.recorded import Recorded
+from tests.support.advice import accepted
+from tests.support.recorded import Recorded, played
 
 HEALTHY = {"graded": 64, "errored": 0, "groups_with_signal": 4, "all_fail_groups": 4, "entropy": 0.8, "mean_turns": 2}
+
+
+@pytest.fixture(autouse=True)
+def no_syncing(monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
 def noisy(levels, seed=0, noise=0.05, **metrics):
@@ -21,8 +27,10 @@ def noisy(levels, seed=0, noise=0.05, **metrics):
 
 def recorded(folder, steps, **sections):
     run = Recorded(folder, **sections)
+    run.add_draw([played(0.0)])
     for step in steps:
         run.record_step(step)
+        run.checkpoint_path(step["step"]).mkdir(parents=True)
     return run
 
 
@@ -31,42 +39,71 @@ def headline(steps, evals=()):
     return found and found.headline
 
 
+def commands_in(advice):
+    return re.findall(r"^ +(seatrial .*)", advice, re.MULTILINE)
+
+
+FLOAT32 = {"trainer": {"precision": "float32"}}
+
+
 @pytest.mark.parametrize(
-    ("metrics", "words"),
+    ("metrics", "sections", "words", "change"),
     [
-        ({}, "Raise trainer.learning_rate (now 1e-06)"),
-        ({"groups_with_signal": 1}, "80% of recent groups gave no gradient, mostly because every rollout failed"),
-        ({"all_pass_groups": 12}, "harder tasks"),
-        ({"all_partial_groups": 12}, "the same part of the reward"),
-        ({"errored": 16, "errors": {"no_reward": 16}}, "20% of recent rollouts errored, most often with no_reward"),
-        ({"endings": {"max_turns": 32, "context": 1}}, "50% of recent rollouts ran out of turns. Raise rollout.max_t"),
-        ({"endings": {"context": 32}}, "Raise rollout.max_context"),
-        ({"endings": {"time": 32}}, "Raise rollout.timeout_seconds"),
-        ({"endings": {"sandbox_limit": 32}}, "Raise sandbox.memory_mb"),
-        ({"endings": {"no_answer": 32}}, "data.warm_start"),
-        ({"masked": 32}, "rollout.on_limit=grade"),
-        ({"truncation_rate": 0.4}, "Raise rollout.max_tokens"),
-        ({"unparsed_tool_calls": 64}, "50% of recent turns had a tool call that did not parse"),
-        ({"non_finite_steps": 1}, "trainer.precision=float32"),
-        ({"entropy": 0.001}, "Raise rollout.temperature"),
-        ({"logprob_gap": 0.08}, "trainer.loss.importance_cap=2"),
-        ({"clip_fraction": 0.6}, "trainer.updates_per_batch"),
+        ({}, {}, "too small or too few", "trainer.learning_rate=3e-06"),
+        ({"groups_with_signal": 1}, {}, "80% of recent groups gave no gradient", "rollout.group_size=16"),
+        ({"all_pass_groups": 12}, {}, "harder tasks", "rollout.min_signal_groups=3"),
+        ({"all_partial_groups": 12}, {}, "the same part of the reward", "rollout.temperature=1.2"),
+        ({"errored": 16, "errors": {"no_reward": 16}}, {}, "errored, most often with no_reward", "rollout.attempts=4"),
+        ({"endings": {"max_turns": 32, "context": 1}}, {}, "50% of recent rollouts ran", "rollout.max_turns=20"),
+        ({"endings": {"context": 32}}, {"rollout": {"max_context": 512}}, "context", "rollout.max_context=null"),
+        ({"endings": {"context": 32}}, {"agent": {"summarize": False}}, "context", "agent.summarize=true"),
+        ({"endings": {"context": 32}}, {}, "context", "seatrial preview"),
+        ({"endings": {"time": 32}}, {}, "out of time", "rollout.timeout_seconds=3600"),
+        ({"endings": {"sandbox_limit": 32}}, {}, "a limit of the sandbox", "sandbox.memory_mb=8192"),
+        ({"endings": {"no_answer": 32}}, {}, "data.warm_start", "seatrial preview"),
+        ({"masked": 32}, {"rollout": {"on_limit": "mask"}}, "were masked", "rollout.on_limit=grade"),
+        ({"truncation_rate": 0.4}, {}, "cut short", "rollout.max_tokens=2048"),
+        ({"unparsed_tool_calls": 64}, {}, "50% of recent turns had a tool call that", "seatrial preview"),
+        ({"non_finite_steps": 1}, {}, "not finite", "trainer.precision=float32"),
+        ({"non_finite_steps": 1}, FLOAT32, "not finite", "trainer.learning_rate=5e-07"),
+        ({"entropy": 0.001}, {}, "Entropy", "rollout.temperature=1.2"),
+        ({"logprob_gap": 0.08}, {}, "differ by 0.08", "trainer.loss.importance_cap=2"),
+        ({"clip_fraction": 0.6}, {"trainer": {"updates_per_batch": 4}}, "clipped", "trainer.updates_per_batch=2"),
+        ({"clip_fraction": 0.6}, {}, "clipped", "trainer.learning_rate=5e-07"),
     ],
 )
-def test_a_flat_reward_gets_its_one_cause_and_advice_in_real_keys(tmp_path, metrics, words):
-    run = recorded(tmp_path, noisy([0.5] * 10, noise=0, **metrics))
-    (cause,) = diagnose(run)
-    assert words in cause
-    keys = re.findall(r"\b[a-z]+(?:\.[a-z_]+)+", cause)
-    assert keys and set(keys) <= {*settings(run), "model.chat_template_kwargs"}
+def test_a_flat_reward_gets_its_one_cause_and_commands_that_are_accepted(tmp_path, metrics, sections, words, change):
+    run = recorded(tmp_path / "run", noisy([0.5] * 10, noise=0, **metrics), **sections)
+    run.close("stopped")
+    (advice,) = diagnose(run)
+    assert words in advice and change in commands_in(advice)[-1]
+    keys = re.findall(r"\b[a-z]+(?:\.[a-z_]+)+", advice.partition("\n")[0])
+    assert set(keys) <= {*settings(run), "model.chat_template_kwargs"}
+    for command in commands_in(advice):
+        accepted(command)
 
 
-def test_three_steps_with_no_gradient_are_enough(tmp_path):
-    steps = noisy([0.5] * 3, groups_with_signal=0)
-    run = recorded(tmp_path, steps[:2])
-    assert diagnose(run) == []
-    run.record_step(steps[2])
-    assert "every rollout failed" in diagnose(run)[0]
+@pytest.mark.parametrize(
+    ("levels", "continues"), [([0.5] * 10, True), ([0.9 - 0.08 * step for step in range(10)], False)]
+)
+def test_a_new_run_builds_on_this_one_unless_its_reward_has_fallen(tmp_path, levels, continues):
+    run = recorded(tmp_path / "run", noisy(levels, noise=0))
+    (command,) = commands_in(diagnose(run)[0])
+    stop, then = command.split(" && ")
+    assert stop == f"seatrial stop {run.path}"
+    assert accepted(then).run.continue_from == (run.path if continues else None)
+
+
+@pytest.mark.parametrize(("planned", "enough"), [(100, 2), (1, 1)])
+def test_two_steps_with_no_gradient_are_enough_or_the_only_one(tmp_path, planned, enough):
+    run = recorded(tmp_path / "run", [], trainer={"max_training_steps": planned})
+    for step in noisy([0] * enough, noise=0, groups_with_signal=0, truncation_rate=1):
+        assert diagnose(run) == []
+        run.record_step(step)
+    run.close("completed")
+    cut_short, all_failed = diagnose(run)
+    config = accepted(commands_in(cut_short)[0])
+    assert (config.rollout.max_tokens, config.run_dir.name) == (4096, "run-2") and "every rollout failed" in all_failed
 
 
 @pytest.mark.parametrize(
@@ -93,7 +130,7 @@ def test_a_rising_reward_gets_no_diagnosis_until_it_levels_off():
 
 
 def test_a_gain_on_held_out_tasks_outranks_a_noisy_training_reward():
-    evals = [{"step": 0, "scores": {"a": 0, "b": 5, "c": 9}}, {"step": 10, "scores": {"a": 1, "b": 6, "c": 10.5}}]
+    evals = [{"step": step, "scores": dict.fromkeys("abcdef", score)} for step, score in ((0, 0), (10, 1))]
     assert headline(noisy([0.5] * 10, noise=0), evals) is None
 
 

@@ -31,12 +31,12 @@ def chat(*texts):
     return tuple(turn("".join(texts[:index]), texts[index]) for index in range(1, len(texts), 2))
 
 
-def played(reward, turns=None, *, task="task", masked=False, cause="sandbox", detail="", ending="finished", attempt=1):
+def played(reward, turns=None, *, task="task", cause="sandbox", detail="", ending="finished", attempt=1, **outcome):
     """An episode's fields, less its place in the run. It is errored if it has no reward."""
     if reward is None:
         outcome = Outcome("error", cause=cause, detail=detail)
     else:
-        outcome = Outcome(ending, reward, {"reward": reward}, masked, detail=detail)
+        outcome = Outcome(ending, reward, {"reward": reward}, detail=detail, **outcome)
     return {"attempt": attempt, "task": task, "outcome": outcome, "turns": chat("Q", "A") if turns is None else turns}
 
 

@@ -222,7 +222,7 @@ def test_the_diagnosis_goes_by_the_held_out_score():
     steps = [{"step": step, "mean_reward": 1 - step / 20, "groups_with_signal": 4} for step in range(1, 11)]
 
     def headline(change, curriculum=True):
-        evals = [{"step": step, "scores": dict.fromkeys("abc", score)} for step, score in ((0, 0), (10, change))]
+        evals = [{"step": step, "scores": dict.fromkeys("abcdef", score)} for step, score in ((0, 0), (10, change))]
         found = diagnose_records(steps, evals, {"rollout.curriculum": curriculum})
         return found and found.headline
 

@@ -10,7 +10,7 @@ from contextvars import copy_context
 from seatrial.base.errors import first_line
 from seatrial.base.files import write_text
 from seatrial.config import Config
-from seatrial.reporting.report import reward_graph, write_report
+from seatrial.reporting.report import EpisodeIndex, reward_graph, write_report
 from seatrial.reporting.trackers import Trackers
 from seatrial.runs.folder import RunFolder
 from seatrial.warehouse import Mirror
@@ -18,6 +18,8 @@ from seatrial.warehouse import Mirror
 logger = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 10
+_REPORT_BYTES_PER_SECOND = 400_000
+"""A stopped run has little time for its report, so that report holds fewer episodes."""
 
 
 class Outputs:
@@ -27,6 +29,7 @@ class Outputs:
         self._folder = folder
         self._trackers = Trackers(config.run.trackers, folder)
         self._mirror = Mirror(config, folder)
+        self._index = EpisodeIndex(folder)
         self._has_begun = False
 
     def begin(self) -> None:
@@ -37,14 +40,16 @@ class Outputs:
     async def refresh(self) -> None:
         """Adds the records that are new. Call it after each step and each evaluation."""
         self._mirror.notify()
-        await _run_in_threads(_REFRESH_SECONDS, graph=self._draw, trackers=self._trackers.catch_up)
+        await _run_in_threads(
+            _REFRESH_SECONDS, graph=self._draw, index=self._index.catch_up, trackers=self._trackers.catch_up
+        )
 
     async def close(self, seconds: float) -> None:
         """Writes the report and sends the last records. Call it once the folder has the run's final state."""
         if self._has_begun:
             await _run_in_threads(
                 seconds + 0.5,
-                report=lambda: write_report(self._folder.path),
+                report=lambda: write_report(self._folder.path, text_bytes=int(seconds * _REPORT_BYTES_PER_SECOND)),
                 trackers=self._trackers.close,
                 warehouse=lambda: self._mirror.close(seconds),
             )

@@ -35,6 +35,7 @@ class Launch:
     """In seconds since the epoch."""
     steps_before: int
     """How many steps the run had when the launch began."""
+    evals_before: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
     """By activity, which is mostly the name of a stage."""
     state: str = "running"
@@ -69,7 +70,8 @@ class LaunchClock:
         self._earlier = read_launches(run_dir)
         now = time.monotonic()
         self._counted = _command_starts.pop() if _command_starts else now
-        self._launch = Launch(time.time() - (now - self._counted), steps_before)
+        evals_before = len(list(run_dir.glob("evals/*.json")))
+        self._launch = Launch(time.time() - (now - self._counted), steps_before, evals_before)
         self._activities = [START_UP]
         self._lock = threading.RLock()
         self._has_ended = threading.Event()

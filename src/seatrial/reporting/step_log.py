@@ -4,7 +4,9 @@ import logging
 from typing import Any
 
 from seatrial.base.text import printable
+from seatrial.reporting.report.diagnosis import advice_lines, likely_causes
 from seatrial.runs.folder import RunFolder
+from seatrial.runs.reading import settings
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,9 @@ _SHOWN_UNLESS_ZERO = (
     "summarizations",
     "unparsed_tool_calls",
     "stale_dropped",
+    "prefixed_groups",
+    "turns_recovered",
+    "turns_lost",
 )
 _STEPS_BEFORE_WARNING = 3
 
@@ -71,13 +76,7 @@ def _warn_of_no_signal(folder: RunFolder, metrics: dict[str, Any]) -> None:
         flat_steps += 1
     if flat_steps == 0 or flat_steps % _STEPS_BEFORE_WARNING:
         return
-    if metrics["all_pass_groups"] > metrics["all_fail_groups"] + metrics["all_partial_groups"]:
-        advice = "The tasks are too easy: use harder ones."
-    else:
-        advice = (
-            "Look at rollouts with `seatrial preview`, and at the tasks with `seatrial check --all`. Then try "
-            "easier tasks, data.warm_start, a larger rollout.group_size, or rollout.min_signal_groups."
-        )
-    logger.warning(
-        "For %d steps, no group's rewards have differed, so nothing is being learned. %s", flat_steps, advice
-    )
+    flat = [folder.step(step) for step in range(metrics["step"] - flat_steps + 1, metrics["step"] + 1)]
+    advice = advice_lines(folder, likely_causes(flat, flat, settings(folder)))
+    warning = f"For {flat_steps} steps, no group's rewards have differed, so nothing is being learned."
+    logger.warning("%s", "\n".join([warning, *advice]))

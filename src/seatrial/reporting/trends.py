@@ -2,10 +2,11 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from seatrial.reporting.comparison.paired import PairedDifference, RewardsByTask, paired_difference
 from seatrial.runs.reading import MetricsRecord
 
 type Points = Sequence[tuple[float, float]]
@@ -79,3 +80,18 @@ def paired_change(before: MetricsRecord, after: MetricsRecord) -> RewardChange |
     if len(differences) < 2:
         return None
     return RewardChange(statistics.fmean(differences), statistics.stdev(differences) / math.sqrt(len(differences)))
+
+
+def held_out_change(
+    before: MetricsRecord, after: MetricsRecord, without: Collection[str] = ()
+) -> PairedDifference | None:
+    """Compares two evaluations as `seatrial compare` does, without the named tasks. None if they share no other."""
+    old = {name: rewards for name, rewards in _rewards_by_task(before).items() if name not in without}
+    return paired_difference(old, _rewards_by_task(after))
+
+
+def _rewards_by_task(evaluation: MetricsRecord) -> RewardsByTask:
+    """A record that lacks each sample's reward gives each task's mean as its one reward."""
+    if evaluation.get("per_task"):
+        return {task["name"]: task["rewards"] for task in evaluation["per_task"]}
+    return {name: [score] for name, score in (evaluation.get("scores") or {}).items()}

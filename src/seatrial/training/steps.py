@@ -2,13 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 from seatrial.config import Config
 from seatrial.driver.backends import gpu_wait_seconds
-from seatrial.reporting.metrics import group_metrics, groups_by_source, probe_metrics, staleness_metrics, step_metrics
+from seatrial.reporting.metrics import (
+    group_metrics,
+    groups_by_source,
+    has_passed,
+    probe_metrics,
+    staleness_metrics,
+    step_metrics,
+)
 from seatrial.runs.episodes import Episode, episode_id
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.records import TaskSplit
@@ -76,6 +83,7 @@ async def record_step(
         "step": step,
         **await metrics_of(groups),
         **trainer_metrics,
+        "passed": [episode.id for episode in episodes if _passed_unaided(episode, passing_rewards)],
         "set_aside": batch.set_aside,
         "learning_rate": batch.learning_rate,
         "rollout_seconds": batch.rollout_seconds,
@@ -87,6 +95,10 @@ async def record_step(
         metrics["sources"] = {name: {"groups": len(own), **await metrics_of(own)} for name, own in by_source.items()}
     store.record_step(metrics)
     return metrics
+
+
+def _passed_unaided(episode: Episode, passing_rewards: Mapping[str, float]) -> bool:
+    return has_passed(episode.outcome, passing_rewards[episode.task]) and not episode.outcome.prefix_turns
 
 
 def _discarded_tokens(folder: RunFolder, groups: Sequence[Sequence[Episode]]) -> int:

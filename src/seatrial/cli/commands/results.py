@@ -34,14 +34,20 @@ def status(run_dir: RunDir, as_json: AsJson = False) -> None:
 
 
 @commands.command()
-def report(run_dir: RunDir) -> None:
-    """Write reward_graph.svg and report.html into the run folder."""
-    from seatrial.reporting.report import diagnose, write_report
-    from seatrial.runs.reading import find_run
+def report(
+    run_dir: RunDir,
+    tasks: Annotated[
+        list[str] | None,
+        typer.Option("--task", metavar="NAME", help="Embed this task's episodes first. It may be repeated."),
+    ] = None,
+) -> None:
+    """Write reward_graph.svg and report.html for a run, an evaluation, or all the runs of a schedule."""
+    from seatrial.reporting.report import diagnose, read_history, write_report
 
-    folder = find_run(run_folder(run_dir))
-    write_report(folder.path)
-    for line in [*diagnose(folder), display_path(folder.graph), display_path(folder.report)]:
+    path = run_folder(run_dir)
+    page = write_report(path, tasks or ())
+    advice = diagnose(read_history(path).latest_trained.folder)
+    for line in [*advice, display_path(page.with_name("reward_graph.svg")), display_path(page)]:
         print(printable(line))
 
 

@@ -3,21 +3,24 @@
 import base64
 import hashlib
 import re
+from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any
+from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from seatrial.base.text import printable
-from seatrial.reporting.report.charts import format_number
+from seatrial.reporting.report.charts.plots import format_number
 
+_SCRIPTS = ("elements", "data", "address", "plots", "tables", "transcripts", "tasks", "episodes", "errors", "main")
 _INVISIBLE_CHARACTERS = re.compile("[\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff]")
 
 
 def render(name: str, /, **values: Any) -> str:
-    """Renders the template `name`, a file in this folder, with the given variables."""
+    """Renders the template `name`, a file in `assets/`, with the given variables."""
     return _environment().get_template(name).render(values)
 
 
@@ -37,6 +40,11 @@ def _format_duration(seconds: float) -> str:
     return f"{minutes // 60} h {minutes % 60} min"
 
 
+def _query(parameters: Mapping[str, str]) -> str:
+    """Returns the query of a view's address. It names a task as the page's data does, with escapes."""
+    return urlencode({name: escape_invisible(value) for name, value in parameters.items()})
+
+
 def _finalize(value: Any) -> Any:
     """Jinja calls this on every value that it prints. `Markup`, a subclass of `str`, is left alone."""
     if type(value) is str:
@@ -45,7 +53,12 @@ def _finalize(value: Any) -> Any:
 
 
 def _asset(name: str) -> Markup:
-    return Markup(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+    return Markup(files(__package__).joinpath("assets", name).read_text(encoding="utf-8"))
+
+
+def _script() -> Markup:
+    """Returns the page's one script. Its files share a scope, and only the last does anything when it loads."""
+    return Markup("\n").join([Markup('"use strict";'), *(_asset(f"scripts/{name}.js") for name in _SCRIPTS)])
 
 
 def _csp_hash(text: str) -> Markup:
@@ -57,7 +70,7 @@ def _csp_hash(text: str) -> Markup:
 @cache
 def _environment() -> Environment:
     environment = Environment(
-        loader=PackageLoader(__package__, "."),
+        loader=PackageLoader(__package__, "assets"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -65,6 +78,7 @@ def _environment() -> Environment:
         finalize=_finalize,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.globals["asset"] = _asset
+    environment.globals.update(asset=_asset, script=_script)
+    environment.filters.update(address=_query, visible=escape_invisible)
     environment.filters.update(digest=_csp_hash, duration=_format_duration, short=format_number, count="{:,.0f}".format)
     return environment

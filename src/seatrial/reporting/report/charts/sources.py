@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from seatrial.reporting.report.panels import MetricChart, metric_chart
+from seatrial.reporting.report.charts.panels import MetricChart, metric_chart
 from seatrial.runs.reading import MetricsRecord, series, total
 
 

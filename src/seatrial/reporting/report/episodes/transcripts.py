@@ -1,20 +1,82 @@
 """Turns an episode into text for the report: what each prompt adds to an earlier turn, then what was sampled."""
 
+import os
+import re
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from seatrial.reporting.report.episodes.groups import TaskGroup
 from seatrial.reporting.report.templates import escape_invisible
 from seatrial.runs.folder import RunFolder
-from seatrial.trainer.turns import Turn, link_turns
+from seatrial.runs.reading import EpisodeSummary
+from seatrial.trainer.turns import TextTurn, Turn, count_sampled, link_turns
 
 EPISODE_TOKENS = 8000
 """The most tokens that the report shows of one episode."""
 EPISODE_TURNS = 100
 """The most turns that the report shows of one episode: half from its start, and half from its end."""
+VERIFIER_CHARACTERS = 3000
+"""The most that the report shows of a verifier's output. It shows the end, where test runners put their summary."""
 _TURNS_SEARCHED = 4
+_CHARACTERS_PER_TOKEN = 4
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+_VERIFIER_OUTPUTS = ("verifier/test-stdout.txt", "steps/*/verifier/test-stdout.txt")
+
+
+class EpisodeReader:
+    """Reads what the page shows of one run's episodes."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._decoder = TokenDecoder(folder)
+        self.bytes_read = 0
+
+    def read(self, group: TaskGroup, summary: EpisodeSummary) -> dict[str, Any] | None:
+        """Returns None if the episode's file is damaged, or has gone since it was listed."""
+        try:
+            self.bytes_read += (self._folder.path / "episodes" / f"{summary.id}.json").stat().st_size
+            episode = self._folder.episode(summary.id)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        outcome = episode.outcome
+        is_text = any(isinstance(turn, TextTurn) for turn in episode.turns)
+        return {
+            "turns": _text_transcript(episode.turns) if is_text else transcript(episode.turns, self._decoder),
+            "turnCount": len(episode.turns),
+            "tokens": count_sampled(episode.turns),
+            "showsIds": not is_text and self._decoder.tokenizer is None,
+            "seconds": episode.seconds,
+            "ending": escape_invisible(outcome.cause or outcome.ending),
+            "detail": escape_invisible(outcome.detail)[-VERIFIER_CHARACTERS:],
+            "touched": escape_invisible(", ".join(outcome.touched_tests)),
+            "parts": [(escape_invisible(name), value) for name, value in outcome.rewards.items()],
+            "verifier": _verifier_output(self._folder.trials / summary.id),
+            "advantage": group.advantage(summary),
+            "idle": group.idle_reason(summary),
+        }
+
+
+def _verifier_output(trial: Path) -> str | None:
+    """Returns the end of what the verifier printed, or None if the trial's folder has been pruned.
+
+    The sandbox made these files, so a link among them could name any file of this machine, and is not followed.
+    """
+    if not trial.is_dir():
+        return None
+    texts = []
+    for log in (log for pattern in _VERIFIER_OUTPUTS for log in sorted(trial.glob(pattern))):
+        if log.is_file() and log.resolve().is_relative_to(trial.resolve()) and os.access(log, os.R_OK):
+            with log.open("rb") as file:
+                file.seek(max(0, log.stat().st_size - 8 * VERIFIER_CHARACTERS))
+                texts.append(file.read(8 * VERIFIER_CHARACTERS).decode(errors="replace"))
+    text = escape_invisible(_COLOUR_CODE.sub("", "".join(texts)).replace("\r\n", "\n").strip())
+    if len(text) > VERIFIER_CHARACTERS:
+        return f"[...]{text[-VERIFIER_CHARACTERS:]}"
+    return text
 
 
 class TokenDecoder:
@@ -56,11 +118,10 @@ def _decode(tokenizer: Tokenizer, tokens: list[int], before: Sequence[int]) -> s
     return _decode(tokenizer, tokens, ())
 
 
-def transcript(turns: Sequence[Turn], decoder: TokenDecoder) -> tuple[list[dict[str, Any]], int]:
-    """Returns the turns in the form in which the page draws them, and the number of tokens that they show."""
+def transcript(turns: Sequence[Turn], decoder: TokenDecoder) -> list[dict[str, Any]]:
+    """Returns the turns in the form in which the page draws them."""
     turns = link_turns(turns)
-    half = EPISODE_TURNS // 2
-    kept = [index for index in range(len(turns)) if index < half or index >= len(turns) - half]
+    kept = _kept_turns(len(turns))
     origins = {index: _origin(turns, index) for index in kept}
     lengths = [turns[index].prompt_length - shared for index, (_, shared) in origins.items()]
     lengths += [turns[index].sampled_length for index in kept]
@@ -79,9 +140,43 @@ def transcript(turns: Sequence[Turn], decoder: TokenDecoder) -> tuple[list[dict[
                 "sampled": _excerpt(turn.path, turn.prompt_length, turn.length, limit, decoder),
                 "tokens": turn.sampled_length,
                 "cut": turn.finish_reason == "length",
+                "given": not turn.was_sampled,
             }
         )
-    return shown, sum(min(length, limit) for length in lengths)
+    return shown
+
+
+def _text_transcript(turns: Sequence[Turn]) -> list[dict[str, Any]]:
+    """Returns the turns of a served model, which have text and no token ids."""
+    kept = {index: turn for index in _kept_turns(len(turns)) if isinstance(turn := turns[index], TextTurn)}
+    lengths = [len(text) for turn in kept.values() for text in (turn.text.context, turn.text.reply)]
+    limit = _length_limit(lengths, EPISODE_TOKENS * _CHARACTERS_PER_TOKEN)
+    return [
+        {
+            "number": index + 1,
+            "branch": {"turn": index, "tokens": 0} if turn.text.is_new_history else None,
+            "context": _text_excerpt(turn.text.context, limit),
+            "sampled": _text_excerpt(turn.text.reply, limit),
+            "tokens": turn.sampled_length,
+            "cut": turn.finish_reason == "length",
+            "unit": "character",
+        }
+        for index, turn in kept.items()
+    ]
+
+
+def _text_excerpt(text: str, limit: int) -> list[str | int]:
+    """Returns the text. Past `limit`: its head, the number of characters left out, and its tail."""
+    shown = escape_invisible(text)
+    if len(text) <= limit:
+        return [shown] if shown else []
+    half = limit // 2
+    return [shown[:half], len(shown) - 2 * half, shown[len(shown) - half :]]
+
+
+def _kept_turns(count: int) -> list[int]:
+    half = EPISODE_TURNS // 2
+    return [index for index in range(count) if index < half or index >= count - half]
 
 
 def _origin(turns: Sequence[Turn], index: int) -> tuple[int, int]:

@@ -4,14 +4,13 @@ Every number in a step's record gets a small chart, with no change here. To show
 under a title, add it to `KEY_METRICS`.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from seatrial.reporting.report.charts import Plot, downsample, format_number, make_plot
-from seatrial.reporting.report.episodes import EpisodeSet
+from seatrial.reporting.report.charts.plots import Plot, downsample, format_number, make_plot
 from seatrial.reporting.trends import Points, moving_mean
-from seatrial.runs.reading import EpisodeSummary, MetricsRecord, numbers, series, tally, total
+from seatrial.runs.reading import MetricsRecord, numbers, series
 
 KEY_METRICS = {
     "groups_with_signal": "Groups with signal",
@@ -25,7 +24,6 @@ KEY_METRICS = {
 
 _MAX_OTHER_CHARTS = 60
 _MAX_POINTS = 100
-_PHASE_TITLES = {"rollout": "Rollouts", "update": "Updates", "sync": "Weight sync", "checkpoint": "Checkpoints"}
 
 type Tooltips = list[tuple[float, str]]
 """Positions along a plot's x axis, as percentages, each with the text to show when the pointer is nearest to it."""
@@ -39,7 +37,6 @@ class Bar:
     value: float
     share: float
     """The value as a fraction of the sum over all rows."""
-    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -90,45 +87,7 @@ def reward_tooltips(plot: Plot | None, steps: Sequence[MetricsRecord]) -> Toolti
     return [(plot.x.percent(step), "\n".join([f"Step {step}", *lines[step]])) for step in sorted(plotted_steps)]
 
 
-def time_bars(steps: Sequence[MetricsRecord], evals: Sequence[MetricsRecord]) -> list[Bar]:
-    """Returns a bar for the time spent in each phase. Any metric named `<phase>_seconds` counts as a phase."""
-    phase_metrics = {name for step in steps for name in step if name.endswith("_seconds")}
-    seconds = {}
-    for metric in phase_metrics:
-        phase = metric.removesuffix("_seconds")
-        title = _PHASE_TITLES.get(phase, phase.replace("_", " ").capitalize())
-        seconds[title] = total(steps, metric)
-    step_seconds = total(steps, "seconds")
-    unaccounted = step_seconds - sum(seconds.values())
-    if unaccounted > 0.005 * step_seconds:
-        seconds["Other"] = unaccounted
-    seconds["Evaluation"] = total(evals, "seconds")
-    return _bars(seconds)
-
-
-def outcome_bars(records: Sequence[MetricsRecord], rounds: Sequence[EpisodeSet]) -> tuple[list[Bar], list[Bar]]:
-    """Returns the bars of how episodes ended, and the bars of errors by cause, each with one example as its note."""
-    endings = tally(records, "endings")
-    errors = tally(records, "errors")
-    # An unfinished or failed step has no metrics, so its episodes are counted one by one.
-    unrecorded = _episodes_of([each for each in rounds if not each.is_recorded])
-    outcomes = [episode.outcome for episode in unrecorded]
-    endings += Counter(outcome.ending for outcome in outcomes)
-    errors += Counter(outcome.cause or "unknown" for outcome in outcomes if outcome.reward is None)
-
-    examples = {}
-    for episode in _episodes_of(rounds):
-        examples[episode.outcome.cause] = f"{episode.task}, {episode.id}: {episode.outcome.detail[-300:]}"
-    error_bars = [replace(bar, note=examples.get(bar.label, "")) for bar in _bars(errors)]
-    return _bars(endings), error_bars
-
-
-def _episodes_of(rounds: Sequence[EpisodeSet]) -> list[EpisodeSummary]:
-    groups = [group for each in rounds for group in each.groups]
-    return [episode for group in groups for episode in group]
-
-
-def _bars(values: Mapping[str, float]) -> list[Bar]:
+def bars(values: Mapping[str, float]) -> list[Bar]:
     """Returns a bar for each positive value, the largest first."""
     whole = sum(values.values())
     labels = sorted(values, key=lambda label: (-values[label], label))

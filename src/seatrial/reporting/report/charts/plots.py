@@ -16,6 +16,7 @@ from seatrial.reporting.trends import Points
 
 _MAX_DOTS = 40
 """With more points than this, training steps get no dots, and evaluations get smaller ones."""
+_MAX_RUN_LABELS = 8
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,14 @@ class Plot:
     """The unsmoothed values, which are drawn faintly behind `line`. It may be empty."""
     line: Points
     eval_points: Sequence[EvalPoint]
+    run_starts: Sequence[tuple[int, int]] = ()
+    """In a series: the step at which each run begins, and the run's number."""
 
     def svg(self) -> Markup:
         """Returns the elements to place inside an `<svg>`: the grid, the lines, the dots and the error bars."""
         parts = [self._y_tick(value) for value in self.y.ticks]
         parts += [self._x_tick(value) for value in self.x.ticks]
+        parts += [self._run_start(step, number) for step, number in self.run_starts]
         parts.append(self._lines())
         parts += [self._dot(x, y, "dot", 2.5) for x, y in self._dotted_points()]
         parts += [self._eval_marker(point) for point in self.eval_points]
@@ -74,6 +78,13 @@ class Plot:
 
     def _x_tick(self, value: float) -> str:
         return f'<text x="{self.x.percent(value)}%" y="100%" dy="19" text-anchor="middle">{value:,.0f}</text>'
+
+    def _run_start(self, step: int, number: int) -> str:
+        x = max(0, self.x.percent(step))
+        line = f'<line class="divider" x1="{x}%" x2="{x}%" y2="100%"/>'
+        if len(self.run_starts) > _MAX_RUN_LABELS:
+            return line
+        return f'{line}<text x="{x}%" y="-7" text-anchor="middle">Run {number}</text>'
 
     def _lines(self) -> str:
         scores = [(point.step, point.value) for point in self.eval_points]

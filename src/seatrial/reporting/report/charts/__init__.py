@@ -1,0 +1,1 @@
+"""The report's graph, its small charts of metrics, and its bars."""
