@@ -12,6 +12,7 @@ from seatrial.driver.endpoint_backend import EndpointBackend
 from seatrial.gateway.chat import Chat, ChatRequest
 from seatrial.gateway.endpoints.addresses import read_address, whole_url, withholding_secrets
 from seatrial.gateway.endpoints.connecting import EndpointChoice, connect
+from seatrial.gateway.endpoints.failures import EndpointFailure
 from seatrial.gateway.endpoints.model import EndpointModel, plain_tokenizer
 from seatrial.gateway.endpoints.session import new_session
 from seatrial.gateway.refusals import ContextFull, RequestRefused
@@ -118,7 +119,7 @@ def test_a_key_in_the_url_is_withheld(url, shown):
     with withholding_secrets(url) as stored:
         assert (stored, whole_url(stored)) == (shown, url)
     address = read_address(url)
-    assert KEY not in f"{address!r} {address.shown} {address.redact(url)}"
+    assert KEY not in f"{address!r} {address.shown} {EndpointFailure(400, url, address.secrets)}"
 
 
 @pytest.mark.parametrize("url", [f"http://me:{KEY}/x@host", f"ftp://{KEY}@host", KEY, f"http://[{KEY}", ""])
@@ -126,6 +127,11 @@ def test_a_malformed_url_is_refused_and_not_quoted(url):
     with pytest.raises(SetupError, match="give a URL like") as refusal:
         read_address(url)
     assert KEY not in str(refusal.value)
+
+
+def test_a_short_key_is_hidden_and_does_not_change_what_an_error_means():
+    failure = EndpointFailure(400, "The maximum context length is 9 for the key x", ["x"])
+    assert failure.is_overflow and str(failure) == "HTTP 400: The maximum context length is 9 for the key [secret]."
 
 
 async def test_a_key_that_the_server_echoes_is_hidden(monkeypatch, caplog):

@@ -33,7 +33,8 @@ class EndpointBackend:
         return plain_tokenizer(self.endpoint)
 
     async def inspect(self, context_tokens: int, concurrency: int, *, trains: bool) -> Readiness:
-        return Readiness((f"Model: {self.endpoint.model}, served, with up to {context_tokens:,} tokens of context",))
+        model = f"{self.endpoint.model} at {self.endpoint.address.shown}"
+        return Readiness((f"Model: {model}, with up to {context_tokens:,} tokens of context",))
 
     async def start(self) -> None:
         """Ends an outage, if the server answers again."""

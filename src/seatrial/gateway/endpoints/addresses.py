@@ -53,12 +53,6 @@ class Address:
     def is_loopback(self) -> bool:
         return _is_loopback(urlsplit(self.base).hostname)
 
-    def redact(self, text: str) -> str:
-        """Hides the secrets in a server's words, however short they are."""
-        for secret in sorted(self.secrets, key=len, reverse=True):
-            text = text.replace(secret, "[secret]")
-        return text
-
     def with_key_from(self, variable: str) -> Self:
         key = os.environ.get(variable, "").strip()
         if not key:

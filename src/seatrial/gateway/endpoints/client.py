@@ -162,7 +162,7 @@ async def call(address: Address, route: str, body: dict[str, Any] | None, second
     response = await _send(address, route, body, seconds)
     text = response.text
     for secret in address.secrets:
-        if len(secret) >= _SHORTEST_KEY_IN_REPLY:
+        if body and len(secret) >= _SHORTEST_KEY_IN_REPLY:
             text = text.replace(secret, "[secret]")
     try:
         answer = parse_json(text)
@@ -178,7 +178,7 @@ async def call(address: Address, route: str, body: dict[str, Any] | None, second
         words = text
     if response.is_redirect:
         words = "It redirects to another URL. Give that one."
-    raise EndpointFailure(status, address.redact(words or response.reason_phrase), _retry_after(response))
+    raise EndpointFailure(status, words or response.reason_phrase, address.secrets, _retry_after(response))
 
 
 async def _send(address: Address, route: str, body: dict[str, Any] | None, seconds: float) -> httpx.Response:
@@ -195,7 +195,7 @@ async def _send(address: Address, route: str, body: dict[str, Any] | None, secon
                 return await client.get(address.url(route))
             return await client.post(address.url(route), content=json.dumps(body))
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise EndpointFailure(0, address.redact(first_line(error))) from None
+        raise EndpointFailure(0, first_line(error), address.secrets) from None
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:

@@ -111,7 +111,7 @@ async def _find(address: Address, choice: EndpointChoice, patience: Patience) ->
             continue
         if name is None or (listings and name not in listings and await _answers_any_name(endpoint)):
             raise _wrong_model(name, listings, spelling)
-        logger.info("Endpoint: %s at %s, with %s.", name, spelling.shown, spelling.key_source or "no key")
+        logger.info("The endpoint answers, with %s.", spelling.key_source or "no key")
         return endpoint
     raise failures[0]
 

@@ -1,13 +1,15 @@
 """Reads what went wrong from an endpoint's answer. Servers agree on few codes, so this goes by their words too."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 _MESSAGE_CHARS = 500
+_SHORT_SECRET = 8
 _OVERFLOW = re.compile(
     r"context_length_exceeded|maximum context length|context (length|limit|window)|available context size"
     r"|max context size|maximum model length|(prompt|input) is too long|maximum number of tokens allowed"
-    r"|`inputs` (tokens|must have less)|reduce the length",
+    r"|`inputs` (tokens|must have less)|reduce the length|max_tokens must be at least 1",
     re.IGNORECASE,
 )
 _REPLY_LIMIT_TOO_HIGH = re.compile(
@@ -22,13 +24,16 @@ _NO_TOOLS = re.compile(
 
 
 class EndpointFailure(Exception):
-    """A request got no reply. `status` is 0 if nothing answered. The message holds no secret."""
+    """A request got no reply. `status` is 0 if nothing answered.
 
-    def __init__(self, status: int, words: str, retry_after: float = 0.0) -> None:
+    The message hides the `secrets`. `words` does not, because a key such as `token` may be a word that matters.
+    """
+
+    def __init__(self, status: int, words: str, secrets: Iterable[str] = (), retry_after: float = 0.0) -> None:
         self.status = status
         self.words = " ".join(words.split())
         self.retry_after = retry_after
-        message = self.words[:_MESSAGE_CHARS]
+        message = " ".join(_hide(words, secrets).split())[:_MESSAGE_CHARS]
         if status:
             message = f"HTTP {status}: {message}"
         super().__init__(message.rstrip(".: ") + ".")
@@ -82,6 +87,16 @@ class EndpointFailure(Exception):
     def names(self, field: str) -> bool:
         """Whether the server refuses the request, and names this field."""
         return self.is_bad_request and bool(re.search(rf"\b{field}\b", self.words))
+
+
+def _hide(text: str, secrets: Iterable[str]) -> str:
+    """A short secret is hidden only where it stands as a word."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        pattern = re.escape(secret)
+        if len(secret) < _SHORT_SECRET:
+            pattern = rf"(?<!\w){pattern}(?!\w)"
+        text = re.sub(pattern, "[secret]", text)
+    return text
 
 
 def words_of(body: Any) -> str:

@@ -137,6 +137,14 @@ def _counts(reasons: Mapping[str, int]) -> str:
 def _write_demonstrations(folder: Path, trials: Path, best: Mapping[TaskRef, Episode]) -> None:
     with new_folder(folder) as partial:
         for task, episode in best.items():
-            shutil.copytree(trials / episode.id, partial / episode.id, symlinks=True, copy_function=link_or_copy)
+            shutil.copytree(
+                trials / episode.id, partial / episode.id, ignore=_special_files, copy_function=link_or_copy
+            )
             record = {"task": task.name, "digest": task.digest, "reward": episode.outcome.reward}
             write_json(partial / episode.id / DEMONSTRATION_RECORD, record, sync=False)
+
+
+def _special_files(folder: str, names: list[str]) -> list[str]:
+    """The teacher's commands may have left links or pipes among the trial's logs."""
+    paths = [Path(folder, name) for name in names]
+    return [path.name for path in paths if path.is_symlink() or not (path.is_file() or path.is_dir())]
