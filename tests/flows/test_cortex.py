@@ -10,6 +10,7 @@ import pytest
 import torch
 from prefect.settings import temporary_settings
 
+from seatrial import save
 from seatrial.base.errors import SeatrialError, SetupError
 from seatrial.checks.live_check import live_check
 from seatrial.checks.preflight import preflight
@@ -18,12 +19,13 @@ from seatrial.driver.open_run import opened
 from seatrial.flows.run import train
 from seatrial.gateway.chat import Chat
 from seatrial.reporting.status import run_status
+from seatrial.runs.folder import RunFolder
 from tests.standins.cortex import CortexStandIn, workers
 from tests.support.processes import eventually
 from tests.support.runs import SEATRIAL, seatrial
 from tests.support.startup.fork_server import forking
 from tests.support.tasks import write_task
-from tests.support.training import plain_model, weights_of
+from tests.support.training import plain_model, sampler_gap, weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +70,14 @@ def test_reward_rises_through_faults_and_nothing_is_left(cortex, job, settings, 
     assert eventually(lambda: b"Bearer [secret]" in bytes_under(prefect)), "the refusal is stored, without the token"
     written = (result.stdout + result.stderr).encode() + bytes_under(folder) + bytes_under(prefect)
     assert cortex.token.encode() not in written and "POST operation" not in result.stdout
+
+    with pytest.raises(SetupError, match="--start-job"):
+        save(folder, tmp_path / "earlier", checkpoint=4)
+    assert (save(folder, tmp_path / "last") / "model.safetensors").exists() and len(cortex.jobs) == 2
+    with temporary_settings({"PREFECT_API_URL": shared_server["PREFECT_API_URL"]}):
+        earlier = save(folder, tmp_path / "earlier", checkpoint=4, start_job=True)
+    assert sampler_gap(earlier, RunFolder(folder), step=4) < 1e-4 < sampler_gap(folder / "model", RunFolder(folder), 4)
+    assert len(cortex.jobs) == 3 and not cortex.live_jobs
 
 
 def test_a_stop_while_the_job_waits_for_gpus_cancels_it(cortex, job, settings, tmp_path, shared_server):

@@ -40,7 +40,7 @@ def lines_of(name):
 
 def test_no_other_page_has_commands():
     """test_walkthroughs.py runs the skill's, test_broken_tasks.py the audit's, and other folders their own page's."""
-    elsewhere = ("audit", "cold-start", "evaluation", "fix-tasks", "make-tasks", "replay", SKILL.stem)
+    elsewhere = ("audit", "cold-start", "evaluation", "fix-tasks", "make-tasks", "replay", "results", SKILL.stem)
     assert {page.stem for page in PAGES if runnable(page)} == {*RUN_HERE, *elsewhere}
 
 
@@ -156,6 +156,7 @@ def test_snowflake(page, tmp_path, account, shared_server):
 
 SMALLER = {
     "audit": ["--only", "report-exists"],
+    "comparison": ["--trials", 1],
     "export": ["--rows", 10],
     "gold": [],
     "speed": ["--model", "model", "--layers", 1, "--shorten", 50, "--only", "appended_of_limit", "sample_vs_best"],

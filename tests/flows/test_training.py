@@ -1,6 +1,7 @@
 """The whole flow, on a tiny model: real Prefect, Harbor, sandboxes, gateway and trainer."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -18,9 +19,11 @@ from seatrial.flows.run import train
 from seatrial.reporting.status import run_status
 from seatrial.runs.folder import RunFolder
 from seatrial.trainer.algorithms.advantages import BUILT_IN_ADVANTAGES, grpo
+from tests.support.manual import runnable
 from tests.support.processes import descendants, eventually, gone, trainer_of
-from tests.support.runs import COLOURS, SEATRIAL, seatrial, status
-from tests.support.training import plain_model, weights_of
+from tests.support.runs import COLOURS, ROOT, SEATRIAL, seatrial, status
+from tests.support.shell import Shell
+from tests.support.training import plain_model, sampler_gap, weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +66,17 @@ def test_status_and_the_log_keep_the_contract(finished):
         assert text.endswith("Training done!\n") and text.count("eval/all/avg_score") == 3 and "\x1b" not in text
     assert "before training" in output and str(folder / "model") in output
     assert "completed; 6 steps" in seatrial("status", folder).stdout
+
+
+def test_the_manuals_way_to_a_saved_model_gives_the_samplers_logprobs(finished, tmp_path):
+    run = RunFolder(shutil.copytree(finished[0], tmp_path / "runs/first"))
+    listing, comparing, saving = runnable(ROOT / "docs/results.md")
+    shell = Shell(tmp_path, os.environ)
+    assert "./runs/first" in shell.run(listing) and "on 3 tasks" in shell.run(comparing)
+    assert "Saving step 4" in shell.run(saving.replace("best", "4"))
+    assert sampler_gap(tmp_path / "tuned", run, step=4) < 1e-4 < sampler_gap(run.model, run, step=4)
+    assert "**4 (saved)**" in (tmp_path / "tuned/README.md").read_text()
+    assert "**6 (saved)**" in (run.model / "README.md").read_text()
 
 
 def test_the_folder_records_each_draw_episode_and_batch(finished):

@@ -14,6 +14,7 @@ NOT_HERE = {
     r"--device cuda": "It needs a GPU.",
     r"ranks\.nodes=2|^torchrun": "It needs two machines. test_ranks.py has a second node on this one.",
     r"reference_job": "It needs published rows and their repositories, and trains a real model for a long time.",
+    r"^vllm serve .*tuned|--model tuned": "It needs a real vLLM, with its chat API.",
     r"pytest -m vllm": "It needs a real vLLM.",
 }
 """The commands that no test runs, each with the reason."""

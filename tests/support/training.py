@@ -73,6 +73,13 @@ def plain_logprobs(model, turns, temperature=1.0):
     return torch.cat(rows)
 
 
+def sampler_gap(model_folder, run, step):
+    """How far a saved model's log-probabilities are from those that the run's sampler gave after `step`."""
+    turns = [each for group in run.batch(step + 1).groups for name in group for each in run.episode(name).turns]
+    sampled = torch.tensor([logprob for each in turns for logprob in each.logprobs])
+    return (plain_logprobs(plain_model(model_folder), turns) - sampled).abs().max().item()
+
+
 def plain_loss(model, examples, *, temperature=1.0, gspo=False, by_sequence=False, old=None, clip=(0.8, 1.2)):
     losses = []
     for example in examples:
