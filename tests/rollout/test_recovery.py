@@ -130,8 +130,8 @@ async def test_given_replies_follow_their_own_conversation_whatever_its_output(j
 
 
 async def test_a_rollout_whose_output_changes_resumes_from_the_first_difference(tmp_path):
-    """It is stopped at its fifth turn. Its second command prints the time."""
-    script = in_order("echo same", "date +%N", "echo same", "touch done", "exit")
+    """It is stopped at its fifth turn. Its first command lists folders, and its second prints the time."""
+    script = in_order("ls -la --full-time", "date +%N", "echo same", "touch done", "exit")
     reached = asyncio.Event()
 
     async def hang_at_the_end(prompt, request):

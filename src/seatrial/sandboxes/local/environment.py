@@ -1,6 +1,7 @@
 """The local sandbox: a Harbor environment on bubblewrap."""
 
 import asyncio
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,8 @@ from seatrial.sandboxes.network.forward import PortForward
 from seatrial.sandboxes.network.mirrors import PackageMirrors, users_mirrors
 from seatrial.sandboxes.network.proxy import SandboxProxy
 
+_FOLDER_TIME = 1_577_836_800
+"""The start of 2020. If `ls -la` showed when a sandbox started, a resumed rollout would lose its recorded turns."""
 _NO_PROGRAM_STATUS = 126
 """The status of a command whose program the jail cannot start."""
 # Checks for the programs that run commands and copy files, and makes the working folder.
@@ -32,7 +35,9 @@ _PREPARE_SCRIPT = f"""
 for program in /bin/bash tar; do
     command -v $program >/dev/null || {{ printf %s $program; exit {_NO_PROGRAM_STATUS}; }}
 done
-[ -d "$1" ] || mkdir -p -- "$1"
+[ -d "$1" ] && exit
+mkdir -p -- "$1" || exit
+touch -c -d @{_FOLDER_TIME} -- / "$1" "$1/.." 2>/dev/null || true
 """
 
 
@@ -128,6 +133,7 @@ class LocalSandbox(JailedSandbox):
             (self._jail.scratch / name).mkdir(parents=True)
         logs = self._jail.scratch / "logs"
         await files.start(self._jail, logs=logs, has_network=self._rollout_has_network, read_only=self._read_only)
+        _fix_folder_times(self._jail.scratch / "root")
         if not (files.base.uses_machine_software and files.has_folder(self._workdir)):
             await self._prepare_root()
 
@@ -169,3 +175,11 @@ class LocalSandbox(JailedSandbox):
         if not self._proxy.is_open:
             return requested
         return self._mirrors.variables | requested | self._network_env
+
+
+def _fix_folder_times(root: Path) -> None:
+    """Gives the root and the folders in it a fixed time. No command may have run yet, and no link is followed."""
+    with os.scandir(root) as entries:
+        folders = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+    for folder in (root, *folders):
+        os.utime(folder, (_FOLDER_TIME, _FOLDER_TIME), follow_symlinks=False)
