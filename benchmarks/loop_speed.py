@@ -2,7 +2,7 @@
 
 `overlap`, `driver_10x` and `memory` each run the real flow in a process of its own, with Prefect, Harbor and the
 gateway, on a backend that only takes time. `speed.py` reports the first two with its own ratios.
-`batch_bytes_per_token` and `turns_10x` need no flow.
+`rollout_cpu`, `batch_bytes_per_token` and `turns_10x` need no flow.
 """
 
 import argparse
@@ -27,6 +27,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from speed_parts.long_episodes import batch_bytes_per_token, turns_10x
+from speed_parts.rollout_cpu import rollout_cpu
 
 from seatrial.base.telemetry import disable_telemetry
 from seatrial.flows.support.server import prefect_api
@@ -34,7 +35,7 @@ from seatrial.runs.folder import RunFolder
 from tests.support.environments import IDLE, idle_draw
 
 FLOW_PARTS = ("overlap", "driver_10x", "memory")
-PARTS = (*FLOW_PARTS, "batch_bytes_per_token", "turns_10x")
+PARTS = (*FLOW_PARTS, "rollout_cpu", "batch_bytes_per_token", "turns_10x")
 SEEDS = ("", "b", "c")
 UPDATE_SECONDS = 4
 MEDIAN_ROLLOUT_SECONDS = 2
@@ -163,6 +164,7 @@ def measure(parts: Sequence[str] = PARTS, steps: int = 20) -> dict[str, Any]:
         "overlap": lambda: overlap(work, steps),
         "driver_10x": lambda: driver_10x(work),
         "memory": lambda: memory(work),
+        "rollout_cpu": rollout_cpu,
         "batch_bytes_per_token": batch_bytes_per_token,
         "turns_10x": turns_10x,
     }

@@ -1,4 +1,4 @@
-"""Every patch of Harbor's `Trial`, and every use of its private parts.
+"""The patches of Harbor's `Trial`, and the uses of its private parts. Those that load a task are in `task_patches.py`.
 
 `tests/rollout/test_harbor_patches.py` fails when the Harbor code that a patch relies on changes. The patches of
 Harbor's Terminus-2 agent are in `agents/patches.py`.

@@ -27,6 +27,8 @@ _slots_lock = threading.Lock()
 
 
 class _HashedOnceTask(Task):
+    """Keeps the checksum that Harbor writes into a trial's result."""
+
     @cached_property
     def checksum(self) -> str:
         return super().checksum
@@ -62,6 +64,8 @@ class _TrialOfLoadedTask(Trial):
 
 
 class _PackagerOfLoadedTask(Packager):
+    """Gives the hash of the loaded task to the code that writes a trial's lock file."""
+
     @staticmethod
     def compute_content_hash(task_dir: Path) -> tuple[str, list[Path]]:
         loaded = _being_created.get(None)
@@ -98,12 +102,14 @@ def load_for_trial(folder: Path) -> LoadedTask:
 
 @lru_cache(_MAX_TASKS)
 def _slot_of(folder: Path, digest: str) -> _Slot:
+    """The arguments are only the cache's key."""
     return _Slot()
 
 
 def _load(folder: Path) -> LoadedTask:
     task = _HashedOnceTask(folder)
+    # The upload of the tests asks this several times for each file.
     task.file_filter.is_excluded = cache(task.file_filter.is_excluded)  # type: ignore[method-assign]
-    _ = task.checksum
+    _ = task.checksum  # Computed now, so that each copy has it.
     content_hash, _files = Packager.compute_content_hash(folder)
     return LoadedTask(task, content_hash)

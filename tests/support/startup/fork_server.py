@@ -40,6 +40,7 @@ _HARMLESS_VARIABLES = (
     "HF_HUB_DISABLE_PROGRESS_BARS",  # The driver sets these two for each trainer.
     "PYTORCH_CUDA_ALLOC_CONF",
     "TORCHINDUCTOR_CACHE_DIR",  # torch sets it in each process that imports it.
+    "TORCH_WARM_POOL",  # And this, in each that compiles.
     "PYTHONPATH",  # A fork gets its proxy's `sys.path`.
 )
 _SET_BY_LIBRARIES = ("TIKTOKEN_CACHE_DIR",)
@@ -86,7 +87,9 @@ def become_proxy(server_name):
         "path": sys.path if sys.flags.safe_path else [first_folder, *sys.path],
         "env": dict(os.environ),
         "cwd": os.getcwd(),
+        "umask": os.umask(0o077),
     }
+    os.umask(request["umask"])
     namespaces = [os.open(f"/proc/self/ns/{kind}", os.O_RDONLY) for kind in _JOINED_NAMESPACES]
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
         try:
@@ -187,6 +190,7 @@ def _run(request, streams, variables):
         os.close(file)
     sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)  # The old one takes its file for /dev/null.
     os.chdir(request["cwd"])
+    os.umask(request["umask"])
     os.environ.clear()
     os.environ.update(variables | request["env"])
     tempfile.tempdir = None

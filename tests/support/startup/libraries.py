@@ -3,10 +3,12 @@
 import importlib
 import logging
 import sys
+import warnings
 
 
 def import_for_trainers():
     """Imports nothing of Seatrial's, so each trainer imports and runs all of the program's own code."""
+    warnings.filterwarnings("ignore", "Triton is not supported")  # The server would print this among pytest's dots.
     import torch.distributed.checkpoint
     import torch.distributed.fsdp  # noqa: F401
     import transformers.models.auto.modeling_auto
