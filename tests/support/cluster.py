@@ -1,14 +1,16 @@
-"""A scheduler and workers as a user starts them, each worker with a cache and a working folder of its own."""
+"""A scheduler and workers as the manual starts them, each worker with a cache and a working folder of its own."""
 
 import os
 import subprocess
 
 import psutil
+from typer.testing import CliRunner
 
-from seatrial.cluster.certificates import Certificates
+from seatrial.cli.app import app
+from tests.support.manual import commands
 from tests.support.ports import free_port
 from tests.support.processes import eventually
-from tests.support.runs import SEATRIAL
+from tests.support.runs import ROOT, SEATRIAL
 
 
 class UsersCluster:
@@ -18,7 +20,7 @@ class UsersCluster:
         self.port = free_port()
         self.address = f"tls://127.0.0.1:{self.port}"
         self.processes = {}
-        Certificates.generate().write(self.certificates)
+        assert CliRunner().invoke(app, self.manuals_command("certificates")).exit_code == 0
 
     def __enter__(self):
         self.start_scheduler()
@@ -33,13 +35,21 @@ class UsersCluster:
         """The keys of `rollout` that use this cluster."""
         return {"workers": self.address, "certificates": self.certificates}
 
-    def start_scheduler(self):
-        self._start("scheduler", ["scheduler", f"--port={self.port}"], "is listening")
+    def manuals_command(self, name):
+        """The arguments of the manual's last such command, for this cluster."""
+        words = [words for words in commands(ROOT / "docs/workers.md") if words[0] == name][-1]
+        here = {"tls://HEAD:8786": self.address, "HEAD": "127.0.0.1", "~/cluster": str(self.certificates)}
+        for theirs, ours in here.items():
+            words = [word.replace(theirs, ours) for word in words]
+        return words
 
-    def start_worker(self, name, program=SEATRIAL, **variables):
+    def start_scheduler(self):
+        self._start("scheduler", [*self.manuals_command("scheduler"), f"--port={self.port}"], "is listening")
+
+    def start_worker(self, name, **variables):
         """Does nothing if that worker is running."""
         if name not in self.processes:
-            self._start(name, ["worker", self.address, f"--name={name}"], "has joined", program, variables)
+            self._start(name, [*self.manuals_command("worker"), f"--name={name}"], "has joined", variables)
 
     def stop(self, name):
         process = self.processes.pop(name)
@@ -60,12 +70,12 @@ class UsersCluster:
     def log(self, name):
         return (self.folder / name / "log").read_text()
 
-    def _start(self, name, arguments, ready, program=SEATRIAL, variables=None):
+    def _start(self, name, arguments, ready, variables=None):
         home = self.folder / name
         home.mkdir(exist_ok=True)
         env = os.environ | {"SEATRIAL_CACHE": str(self.cache(name))} | (variables or {})
         with (home / "log").open("w") as log:
-            command = [*program, *arguments, f"--certificates={self.certificates}"]
+            command = [*SEATRIAL, *arguments]
             process = subprocess.Popen(command, cwd=home, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         self.processes[name] = process
         eventually(lambda: ready in self.log(name) or process.poll() is not None, 120)

@@ -18,6 +18,7 @@ from seatrial.fix_tasks.grader.changes import read_changes
 from seatrial.task_making.checking.baseline import refuse_broken_suite
 from seatrial.task_making.journal import JOURNAL_FILE
 from seatrial.task_making.making import make_tasks
+from tests.support.cluster import UsersCluster
 from tests.support.manual import commands
 from tests.support.package_index import serving_packages
 from tests.support.runs import ROOT
@@ -84,7 +85,12 @@ def test_a_killed_run_with_other_workers_ends_in_the_same_tasks(repo, made, tmp_
     (out / JOURNAL_FILE).write_text("".join(lines[:2]) + lines[2][:20])
     last = f"task-{json.loads(lines[-1])['bug']}"
     (out / last).rename(out / f".{last}.0.partial")
-    assert len(make(repo, out, 4)) == 4
+    with UsersCluster(tmp_path) as cluster:
+        cluster.start_worker("a")
+        places = {"REPO": str(repo), "tasks/": str(out)}
+        words = [places.get(word, word) for word in cluster.manuals_command("make-tasks")]
+        assert CliRunner().invoke(app, [*words, "--count=4"], catch_exceptions=False).exit_code == 0
+    assert list(cluster.cache("a").glob("received/*/*.tar.gz"))
     assert folder_digest(out) == folder_digest(made[0].parent)
     assert "test_other.py::test_needs_a_server: ConnectionRefusedError" in caplog.text
 

@@ -48,6 +48,8 @@ class _Ticket:
     offered: asyncio.Future[ConnectedWorker]
     worker: ConnectedWorker | None = None
     is_over: asyncio.Event = field(default_factory=asyncio.Event)
+    has_filled_own_disk: bool = False
+    """Whether a callback found the driver's disk full. The worker is then not to blame for the job's error."""
 
 
 class _NoSlotError(Exception):
@@ -188,11 +190,17 @@ class Cluster:
         try:
             result: Result = await worker.link.call("run_job", key, job)
         except DiskFullError:
-            if self._processes:
+            if self._processes or self._tickets[key].has_filled_own_disk:
                 raise
             self._refuse(worker.info.address, f"The worker {worker.info.name} is refused: its disk is full.")
+            if not self._usable_workers():
+                raise
             raise _NoSlotError from None
+        self._refused.pop(worker.info.address, None)  # Whatever was wrong with it has passed.
         return result
+
+    def _usable_workers(self) -> list[str]:
+        return [address for address in self._client.workers if address not in self._refused]
 
     def _preferred_worker(self, environment: str) -> str:
         """Returns the least busy worker that has the environment, unless it has more than its share of the jobs."""
@@ -214,7 +222,7 @@ class Cluster:
         if preferred:
             workers = [preferred]
         elif self._refused:
-            workers = [address for address in self._client.workers if address not in self._refused]
+            workers = self._usable_workers()
         error = await self._client.submit(key, (own_version(), *self._own_address, self._id, key), workers)
         failure = _NoSlotError()
         if isinstance(error, WorkerRefusedError):
@@ -268,7 +276,7 @@ class Cluster:
         """Returns when the job has ended, so that Dask counts the slot as taken until then."""
         ticket = self._tickets.get(key)
         if ticket and ticket.worker:
-            # Dask runs a task again when it has given up on a worker. That one may be frozen, and must do no more.
+            # Dask runs a task again when it has given up on a worker, which must then do no more.
             ticket.worker.link.close()
         elif ticket and not ticket.offered.done():
             self._has_run_a_job = True
@@ -281,7 +289,11 @@ class Cluster:
         ticket = self._tickets.get(key)
         if ticket is None or ticket.worker is not worker:
             raise LinkLostError
-        return await ticket.callbacks[name](*arguments)
+        try:
+            return await ticket.callbacks[name](*arguments)
+        except DiskFullError:
+            ticket.has_filled_own_disk = True
+            raise
 
     async def _log(self, worker: ConnectedWorker, level: int, message: str) -> None:
         """Every worker may have the same thing to say, so a message is logged only for the first."""
@@ -295,11 +307,9 @@ class Cluster:
         reminded_at = -math.inf
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            await self._client.refresh()
-            registered = set(self._client.workers)
-            self._refused = {address: why for address, why in self._refused.items() if address in registered}
+            await self._drop_departed_workers()
             now = time.monotonic()
-            if registered - self._refused.keys():
+            if self._usable_workers():
                 waiting_since = None
                 reminded_at = -math.inf
             elif waiting_since is None and self._tickets:
@@ -313,6 +323,17 @@ class Cluster:
             elif now - reminded_at >= _REMINDER_SECONDS and not self._processes:
                 reminded_at = now
                 logger.warning("%s Waiting up to %g minutes in all.", self._lack(), self._scheduler.wait_seconds / 60)
+
+    async def _drop_departed_workers(self) -> None:
+        """A frozen worker keeps its connection open. Only the scheduler notices, by its missing heartbeats."""
+        connected = [(worker.link, worker.info.address) for worker in self._workers if worker.info]
+        if not await self._client.refresh():
+            return
+        registered = set(self._client.workers)
+        self._refused = {address: why for address, why in self._refused.items() if address in registered}
+        for link, address in connected:
+            if address not in registered:
+                link.close()
 
     def _why_not_to_wait(self, waited_seconds: float) -> SeatrialError | None:
         if self._processes and self._processes.problem:

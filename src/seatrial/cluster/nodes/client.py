@@ -49,18 +49,16 @@ class SchedulerClient:
                     ) from None
             await asyncio.sleep(0.5)
 
-    async def refresh(self) -> None:
-        """Asks for the scheduler's workers. It has none while it cannot be reached."""
-        try:
+    async def refresh(self) -> bool:
+        """Asks for the scheduler's workers, and returns whether it answered. If it did not, it has none."""
+        with suppress(OSError):
             if self._client is None or self._client.status == "closed":
                 await self._connect()
-            assert self._client
-            workers = {}
-            if self.is_connected:
-                workers = await asyncio.wait_for(self._client.nthreads(), _ANSWER_SECONDS)
-            self.workers = list(workers)
-        except OSError:
-            self.workers = []
+            if self._client and self.is_connected:
+                self.workers = list(await asyncio.wait_for(self._client.nthreads(), _ANSWER_SECONDS))
+                return True
+        self.workers = []
+        return False
 
     async def submit(self, key: str, arguments: tuple[Any, ...], preferred: list[str]) -> BaseException | None:
         """Has Dask run `offer_slot`, on a `preferred` worker if one is there. Returns its exception, if any."""

@@ -1,26 +1,42 @@
-"""Rollouts and checks on a scheduler's workers, which share no cache with the driver or with each other."""
+"""Runs, rollouts and checks on a scheduler's workers, which share no cache with the driver or with each other."""
 
 import asyncio
 import json
 import logging
 import os
+import shutil
 import socket
 import ssl
+import subprocess
 import sys
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import psutil
 import pytest
 
-from seatrial.base.errors import SeatrialError, SetupError
+from seatrial.base.errors import SeatrialError, SetupError, TransientError
 from seatrial.checks.dispatch import run_agent_check, run_audit
 from seatrial.cluster.certificates import Certificates
+from seatrial.data.localization.prepared import prepared_task
+from seatrial.driver.endpoint_backend import EndpointBackend
+from seatrial.gateway.chat import Chat
+from seatrial.gateway.endpoints.connecting import EndpointChoice, connect
+from seatrial.gateway.endpoints.model import EndpointModel, plain_tokenizer
+from seatrial.gateway.replies import ReplyParser
 from seatrial.rollout.pool import RolloutPool
+from seatrial.runs.folder import RunFolder
 from seatrial.runs.store import RunStore
+from seatrial.trainer.config import ModelConfig
+from tests.standins.endpoint import QUICK, serving_endpoint
+from tests.support.arctic import write_arctic_task
 from tests.support.cluster import UsersCluster
-from tests.support.processes import descendants, gone, until
+from tests.support.manual import commands
+from tests.support.processes import descendants, eventually, gone, until
+from tests.support.runs import ROOT
 from tests.support.scripted import in_order, make_config, roll_out, rollouts, scripted_model, scripted_runtime
-from tests.support.snowflake import account  # noqa: F401
+from tests.support.simulated import SIMULATED, weights_in
+from tests.support.snowflake import account, text_below  # noqa: F401
 from tests.support.tasks import write_task
 
 pytestmark = pytest.mark.slow
@@ -134,6 +150,41 @@ async def test_files_travel_once_and_trials_come_back(cluster, only, tmp_path):
     assert not list(cluster.cache("a").glob("workers/*")), "a worker keeps nothing of a run that has ended"
 
 
+async def test_a_worker_needs_no_clone_for_an_arctic_task(cluster, only, tmp_path):
+    only("a")
+    write_arctic_task(tmp_path / "task", tmp_path / "repos")
+    data = {"train": str(tmp_path / "task"), "repos": tmp_path / "repos"}
+    prepared_task(tmp_path / "task", make_config(tmp_path / "run", data=data))
+    shutil.rmtree(tmp_path / "repos")
+    model = scripted_model(in_order("submit geo/shapes.py Box.height", "exit"))
+    (episode,) = await roll_out(tmp_path / "run", tmp_path / "task", model, data=data, rollout=cluster.settings)
+    assert episode.outcome.reward == 3
+
+
+async def test_an_endpoints_key_is_stored_nowhere_and_its_outage_spends_no_attempt(
+    cluster, only, tmp_path, monkeypatch
+):
+    only("a")
+    key = "sk-kept-from-everyone-0123456789"
+    monkeypatch.setenv("SEATRIAL_ENDPOINT_KEY", key)
+    with serving_endpoint(lambda body: SOLVE[len(body["messages"]) // 2], key=key) as server:
+        endpoint = await connect(EndpointChoice(server.url, "served"), QUICK)
+        chat = Chat(ModelConfig(name="served"), plain_tokenizer(endpoint))
+        model = EndpointModel(chat, ReplyParser(chat), EndpointBackend(endpoint), 9000, endpoint)
+        group = rollouts(write_task(tmp_path / "task"))
+        async with scripted_runtime(tmp_path / "run", model, rollout=cluster.settings) as pool:
+            server.is_down = True
+            with pytest.raises(TransientError):
+                await pool.collect([group], "test")
+            server.is_down = False
+            await model.sampler.start()
+            ((episode,),) = await pool.collect([group], "test")
+            assert key not in text_below(tmp_path / "run") + text_below(cluster.cache("a") / "workers") + cluster.log(
+                "a"
+            )
+    assert (episode.attempt, episode.outcome.reward) == (1, 1)
+
+
 AGENT = """
 from seatrial.agents.shell import ShellAgent
 from my_words import GREETING
@@ -234,6 +285,36 @@ def answers_to_strangers(port, strangers):
     return answers
 
 
+def test_the_same_seed_gives_the_same_episodes_and_weights(cluster, only, light_job, shared_server, tmp_path):
+    """The local workers' run is also killed once. The driver of the scheduler's workers has no bubblewrap."""
+    only("a")
+    small = ["trainer.max_training_steps=2", "rollout.tasks_per_step=2", "trainer.eval_max_tasks=1"]
+
+    def start(name, manuals_words, **variables):
+        command = [*SIMULATED, "run", light_job, *manuals_words[2:], *small, f"run.dir={tmp_path / name}"]
+        return psutil.Popen(command, cwd=ROOT, env=shared_server | variables, stdout=subprocess.DEVNULL)
+
+    def result(name):
+        run = RunFolder(tmp_path / name)
+        episodes = [replace(run.episode(name), seconds=0, counts={}) for name in sorted(run.episode_ids())]
+        return episodes, weights_in(run.model)
+
+    local = commands(ROOT / "docs/workers.md")[0]
+    killed = start("local", local)
+    assert eventually(lambda: len(descendants(killed, "--child")) == 3, 300)
+    children = descendants(killed, "--child")
+    killed.kill()
+    killed.wait()
+    assert gone(children)
+
+    assert start("local", local).wait() == 0
+    assert start("remote", cluster.manuals_command("run"), PATH=str(tmp_path)).wait() == 0
+    assert start("plain", []).wait() == 0
+    episodes, weights = result("plain")
+    assert len(episodes) == 10 and len({episode.outcome.reward for episode in episodes}) == 2 and len(weights) == 2
+    assert result("local") == result("remote") == (episodes, weights)
+
+
 async def test_other_certificates_are_refused_with_advice(cluster, tmp_path):
     Certificates.generate().write(tmp_path / "others")
     settings = cluster.settings | {"certificates": tmp_path / "others"}
@@ -273,6 +354,17 @@ async def test_a_killed_worker_costs_no_attempt_and_no_turn(cluster, only, tmp_p
     assert len(model.sampler.turns) == sum(len(episode.turns) for episode in episodes) == 6
     assert "The worker a is gone" in caplog.text
     assert gone(children) and not list(cluster.cache("a").glob("sandboxes/*/"))
+
+
+async def test_a_task_goes_to_the_worker_that_has_its_environment(cluster, only, tmp_path):
+    only("a", "b")
+    caches = []
+    async with scripted_runtime(tmp_path / "run", scripted_model(in_order("exit")), rollout=cluster.settings) as pool:
+        for rollout in rollouts(write_task(tmp_path / "task"), 4):
+            await pool.collect([[rollout]], "test")
+            trial = json.loads((pool.trials_dir / f"{rollout.name}-a1/config.json").read_text())
+            caches.append(trial["task"]["path"])
+    assert len(set(caches)) == 1, "by itself, Dask gives idle workers their turns"
 
 
 async def test_the_driver_ends_the_snowflake_sandboxes_of_a_lost_machine(cluster, only, account, tmp_path):  # noqa: F811
