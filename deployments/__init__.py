@@ -1,1 +1,1 @@
-"""Prefect's own files for Seatrial's schedules. See docs/schedules.md."""
+"""Prefect's files for schedules, and recipes for clusters. See docs/schedules.md and docs/clusters.md."""

@@ -21,11 +21,11 @@ logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 20
 _DESCRIPTIONS = {
-    "preflight": "The model, trainer, sandbox and agent",
+    "preflight": "The model, sandbox and agent",
     "first-task": "The check of the first task",
     "tasks": "The verdicts on all tasks",
     "live-check": "The check of the trainer",
-    "preview": "A few rollouts, and the size of a run",
+    "preview": "A few real rollouts",
     "janitor": "What dead runs had left",
 }
 
@@ -38,7 +38,7 @@ class Artifact:
     type: Literal["markdown", "table", "progress"]
     data: str | float
     description: str | None
-    """One short line of Markdown. It is all that the tab shows before a click."""
+    """A line of Markdown. The tab shows its first 32 characters, and nothing else before a click."""
 
     @property
     def key(self) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from prefect.events import emit_event
 
 from seatrial.base.text import printable
+from seatrial.reporting.comparison.paired import paired_difference
 from seatrial.rollout.outcomes import ADVICE_FOR_CAUSE
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.reading import MetricsRecord, tally
@@ -36,11 +37,11 @@ async def show_folder(folder: RunFolder, resume_command: str | None) -> None:
         "To follow its log:": f"tail -f {shlex.quote(str(folder.log))}",
         "To stop it:": f"seatrial stop {where}",
     }
-    description = "Where its files are, and how to stop it"
+    description = "Its files, and how to stop it"
     if resume_command:
         sections["To resume it after a stop, a failure or a crash:"] = resume_command
         sections["To write its report now:"] = f"seatrial report {where}"
-        description = "Where its files are, and how to resume it"
+        description = "Its files, and how to resume it"
     page = "\n\n".join(f"{paragraph(title)}\n\n{code_block(text)}" for title, text in sections.items())
     async with optional_update("the folder artifact"):
         await _put(folder, [Artifact("folder", "markdown", page, description)])
@@ -53,16 +54,32 @@ async def refresh(folder: RunFolder, total_steps: int) -> None:
 
 
 async def show_summary(folder: RunFolder, lines: Sequence[str]) -> None:
-    """Shows the closing lines of a training run, and its first and last held-out scores."""
+    """Shows the closing lines of a training run, and compares its last held-out score with its first."""
     async with optional_update("the summary artifact"):
-        page = from_log_lines(lines, folder.path)
-        scored = [record for record in folder.evals() if record["avg_score"] is not None]
-        if scored:
-            ends = {record["step"]: record for record in (scored[0], scored[-1])}
-            rows = [f"| {step} | {_score(record)} | {record['tasks']} |" for step, record in ends.items()]
-            table = "\n".join(["| step | held-out score ± standard error | tasks |", "|---|---|---|", *rows])
-            page = f"{table}\n\n{page}"
-        await _put(folder, [Artifact("summary", "markdown", page, "The result, and where the model is")])
+        blocks = [*_held_out_result(folder.evals()), from_log_lines(lines, folder.path)]
+        await _put(folder, [Artifact("summary", "markdown", "\n\n".join(blocks), "The result, and where the model is")])
+
+
+def _held_out_result(evals: Sequence[MetricsRecord]) -> list[str]:
+    """A sentence that says whether the score has changed by more than the noise, and a table of the two scores."""
+    scored = [record for record in evals if record["avg_score"] is not None]
+    if not scored:
+        return []
+    first = scored[0]
+    last = scored[-1]
+    ends = {record["step"]: record for record in (first, last)}
+    rows = [f"| {step} | {_score(record)} | {record['tasks']} |" for step, record in ends.items()]
+    table = "\n".join(["| step | held-out score ± standard error | tasks |", "|---|---|---|", *rows])
+    change = paired_difference(_rewards(first), _rewards(last))
+    if first is last or change is None:
+        return [table]
+    return [paragraph(change.sentence(f"step {first['step']}", f"step {last['step']}")), table]
+
+
+def _rewards(record: MetricsRecord) -> dict[str, list[float]]:
+    if "per_task" in record:
+        return {task["name"]: task["rewards"] for task in record["per_task"]}
+    return {name: [score] for name, score in record["scores"].items()}
 
 
 async def _put(folder: RunFolder, artifacts: Sequence[Artifact]) -> None:
@@ -102,14 +119,12 @@ def _steps(steps: Sequence[MetricsRecord]) -> Artifact:
 def _evaluations(evals: Sequence[MetricsRecord]) -> Artifact:
     rows = [_evaluation_row(record) for record in reversed(evals[-_ROWS:])]
     last = evals[-1]
-    description = f"{_score(last)} at step {last['step']}"
-    if last["standard_error"] is not None:
-        description += " (± standard error)"
-    return Artifact("evaluation", "table", json.dumps(rows), description)
+    return Artifact("evaluation", "table", json.dumps(rows), f"Step {last['step']} scores {_score(last)}")
 
 
 def _evaluation_row(record: MetricsRecord) -> dict[str, Any]:
-    row = {"step": record["step"], "score": _score(record), "tasks": record["tasks"], "errored": record["errored"]}
+    row = {"step": record["step"], "score ± standard error": _score(record)}
+    row |= {"tasks": record["tasks"], "errored": record["errored"]}
     pass_at_k = record.get("pass_at_k") or {}
     if pass_at_k:
         for k in sorted({min(pass_at_k, key=int), max(pass_at_k, key=int)}, key=int):
@@ -130,7 +145,7 @@ def _score(record: MetricsRecord) -> str:
     if record["avg_score"] is None:
         return "none"
     if record["standard_error"] is None:
-        return f"{record['avg_score']:.3f} (one task, so no standard error)"
+        return f"{record['avg_score']:.3f} (one task)"
     return f"{record['avg_score']:.3f} ± {record['standard_error']:.3f}"
 
 

@@ -2,6 +2,7 @@
 
 import html
 import re
+import shlex
 import socket
 from collections.abc import Sequence
 from itertools import groupby
@@ -11,7 +12,8 @@ from seatrial.base.paths import display_path
 from seatrial.base.text import printable
 from seatrial.runs.folder import SCHEDULED_RUNS, SIDE_RUNS
 
-_RELATIVE_PATH = r"(?<![\w./])\./"
+_RELATIVE_PATH = re.compile(r"(?<![\w./])\./")
+_CLOSING_COMMAND = re.compile(r"(?<=:) (seatrial .*)")
 
 
 def paragraph(text: str) -> str:
@@ -30,40 +32,44 @@ def code_block(text: str) -> str:
 def from_log_lines(lines: Sequence[str], run_dir: Path | None = None) -> str:
     """Turns lines that were written for a terminal into a page, whose reader has another working directory.
 
-    A sentence becomes a paragraph, and indented lines become a code block. Paths in `run_dir` are given in full.
+    A sentence becomes a paragraph, and indented lines become a code block. Each path of the run, and a command that
+    ends a sentence, gets a code block of its own, which can be pasted anywhere.
     """
-    text = "\n".join(lines)
-    root = None
-    if run_dir:
-        root = _outermost_folder(run_dir)
-        shown = re.escape(display_path(root))
-        text = re.sub(rf"(?<![\w./]){shown}(?![\w-])", lambda _: str(root), text)
-
     blocks = []
-    for is_indented, group in groupby(text.split("\n"), key=lambda line: line.startswith(" ")):
+    for is_indented, group in groupby("\n".join(lines).split("\n"), key=lambda line: line.startswith(" ")):
         if is_indented:
             blocks.append(code_block("\n".join(group)))
         else:
-            blocks += [_sentence(line, root) for line in group if line]
-    if re.search(_RELATIVE_PATH, text):
-        blocks += [
-            paragraph(f"Relative paths begin in this folder on {socket.gethostname()}:"),
-            code_block(str(Path.cwd())),
-        ]
+            for line in filter(None, group):
+                blocks += _sentence(line, run_dir)
+    if any(_has_other_relative_path(line, run_dir) for line in lines):
+        blocks.append(paragraph(f"Relative paths begin in this folder on {socket.gethostname()}:"))
+        blocks.append(code_block(str(Path.cwd())))
     return "\n\n".join(blocks)
 
 
-def _sentence(line: str, root: Path | None) -> str:
-    """A path of the run that ends the line gets a block of its own, from which it is easy to copy."""
-    if root:
-        ending = re.search(rf" ({re.escape(str(root))}(/\S*[^\s.])?)\.?$", line)
-        if ending:
-            return f"{paragraph(line[: ending.start()])}\n\n{code_block(ending[1])}"
-    return paragraph(line)
+def _sentence(line: str, run_dir: Path | None) -> list[str]:
+    command = _CLOSING_COMMAND.search(line)
+    if command:
+        text = command[1]
+        if _RELATIVE_PATH.search(text):
+            text = f"cd {shlex.quote(str(Path.cwd()))} && {text}"
+        return [paragraph(line[: command.start()]), code_block(text)]
+
+    paths = _paths_of_run(line, run_dir)
+    if paths and line[paths[-1].end() :] in ("", "."):
+        line = line[: paths[-1].start()].rstrip()
+    return [paragraph(line), *(code_block(str(Path(path[0]).absolute())) for path in paths)]
 
 
-def _outermost_folder(run_dir: Path) -> Path:
-    """The `run.dir` that the user set, which holds the folders of checks, evaluations and scheduled runs."""
+def _paths_of_run(line: str, run_dir: Path | None) -> list[re.Match[str]]:
+    """Finds the paths inside the user's `run.dir`, which also holds checks, evaluations and scheduled runs."""
+    if run_dir is None:
+        return []
     while run_dir.parent.name in (SIDE_RUNS, SCHEDULED_RUNS):
         run_dir = run_dir.parent.parent
-    return run_dir
+    return list(re.finditer(rf"(?<![\w./]){re.escape(display_path(run_dir))}(/\S*\w|(?![\w-]))", line))
+
+
+def _has_other_relative_path(line: str, run_dir: Path | None) -> bool:
+    return len(_RELATIVE_PATH.findall(line)) > len(_paths_of_run(line, run_dir))

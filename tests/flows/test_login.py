@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import stat
 import subprocess
 import sys
@@ -13,15 +14,14 @@ import httpx
 import psutil
 import pytest
 from prefect import get_client
-from prefect.settings import get_current_settings, temporary_settings
+from prefect.settings import temporary_settings
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from seatrial import SetupError
 from seatrial.flows.support.server import prefect_api
-from tests.support.browser import browser, visit
 from tests.support.outages import Relay
-from tests.support.processes import descendants, eventually
+from tests.support.processes import descendants, eventually, gone
 from tests.support.runs import SEATRIAL
 
 pytestmark = pytest.mark.slow
@@ -99,12 +99,19 @@ def test_a_refused_login_to_the_users_own_server_is_named(url, password):
     relay.cut()
 
 
-def test_a_password_that_the_user_has_chosen_is_kept(new_home):
-    chosen = {"PREFECT_HOME": new_home["PREFECT_HOME"], "PREFECT_SERVER_API_AUTH_STRING": "me:my password"}
-    with temporary_settings({"PREFECT_API_URL": None, **chosen}), prefect_api():
-        address = f"{get_current_settings().api.url}/hello"
-        assert httpx.get(address, auth=("me", "my password"), trust_env=False).is_success
-        assert httpx.get(address, trust_env=False).status_code == 401
+def test_ui_keeps_a_password_that_the_user_has_chosen_and_ends_on_ctrl_c(new_home):
+    env = new_home | {"PREFECT_SERVER_API_AUTH_STRING": "me:my password"}
+    with psutil.Popen([*SEATRIAL, "ui", "--port", "0"], stdout=subprocess.PIPE, text=True, env=env) as ui:
+        try:
+            address = ui.stdout.readline().removeprefix("UI: ").strip()
+            with httpx.Client(base_url=address, trust_env=False, timeout=60) as client:
+                assert client.get("ui-settings").json()["api_url"] == "/api"
+                assert client.get("api/hello", auth=("me", "my password")).is_success
+                assert client.get("api/hello").status_code == 401
+            children = descendants(ui)
+        finally:
+            ui.send_signal(signal.SIGINT)
+    assert ui.returncode == 0 and gone(children)
 
 
 def test_serve_says_how_to_log_in_to_the_ui(light_job, tmp_path, new_home):
@@ -120,12 +127,6 @@ def test_serve_says_how_to_log_in_to_the_ui(light_job, tmp_path, new_home):
             password = file.read_text()
             assert password != os.environ["PREFECT_API_AUTH_STRING"] and password not in log.read_text()
             assert not readable_by_others(home, "*.password", "prefect.db*", "*.log")
-
-            with browser() as chromium, visit(chromium, address) as seen:
-                seen.page.locator("input[type=password]").fill(password)
-                seen.page.keyboard.press("Enter")
-                seen.page.get_by_role("link", name="Deployments").first.click()
-                seen.page.get_by_text("seatrial-janitor").first.wait_for()
 
             env = new_home | {"PREFECT_API_URL": f"{address}/api", "PREFECT_API_AUTH_STRING": password}
             janitor = [sys.executable, "-m", "prefect", "deployment", "run", "seatrial-janitor/job", "--watch"]

@@ -25,6 +25,7 @@ from seatrial.flows.run import train
 from seatrial.reporting.status import run_status
 from seatrial.runs.processes import find_process
 from seatrial.runs.schedules.series import Series
+from seatrial.tasks.support.markdown import from_log_lines
 from tests.support.prefect_api import Api
 from tests.support.prefect_ui import forwarded_ui
 from tests.support.processes import descendants, eventually, gone
@@ -34,9 +35,10 @@ from tests.support.simulated import simulating, weights_in
 pytestmark = pytest.mark.slow
 
 PREFECT = [sys.executable, "-m", "prefect"]
-OFTEN = "* * * * * */5"
+OFTEN = "* * * * * */10"
 SMALL = ["rollout.group_size=2", "trainer.eval_before_train=false", "sandbox.type=my_sandbox:Held"]
 MARKUP = "*a* <b>b `c` [d](e) it's"
+UNTRUSTED = [MARKUP, "# ![a](b.png) <img src=c.png> </p> &amp; http://127.0.0.1/d", "```", "  ```\n  **e**", "| f |"]
 
 USERS_SANDBOX = """
 import asyncio
@@ -46,6 +48,10 @@ from seatrial.sandboxes.local.environment import LocalSandbox
 
 
 class Held(LocalSandbox):
+    def __init__(self, *args, trial_paths, **kwargs):
+        leases = trial_paths.trial_dir.parents[1] / "leases"
+        super().__init__(*args, trial_paths=trial_paths, leases_dir=str(leases), **kwargs)
+
     async def start(self, force_build):
         await super().start(force_build)
         if Path("hold-" + self.session_id.partition("-")[0]).exists():
@@ -120,6 +126,7 @@ async def test_each_scheduled_run_has_a_folder_and_goes_on_from_the_last(light_j
     assert base64.b64decode(re.search(r"base64,(.*)\)", data["reward"])[1]) == first.graph.read_bytes()
     assert [row["step"] for row in json.loads(data["steps"])] == [2, 1] and "best model so far" in data["summary"]
     assert [row["step"] for row in json.loads(data["evaluation"])] == [2, 0]
+    assert data["summary"].startswith("<p>There is no clear difference between step 2 and step 0")
     wanted = {"event": {"prefix": ["seatrial."]}, "resource": {"id": [f"seatrial.run.{first.id}"]}, "order": "ASC"}
     assert eventually(lambda: api.read("events", filter=wanted)["total"] == 5)
     events = api.read("events", filter=wanted)["events"]
@@ -141,29 +148,41 @@ def test_a_wrong_schedule_or_a_missing_server_is_named(light_job, arguments, wor
 
 
 def test_serve_shows_its_runs_takes_them_with_it_and_says_what_resumes_them(job, project, new_home, shared_server):
-    command = [*SEATRIAL, "serve", str(job), *SMALL, "trainer.eval_before_train=true", "trainer.max_training_steps=2"]
-    command += ["--name", "nightly", "--cron", OFTEN, "--port", "0"]
+    command = [*SEATRIAL, "serve", str(job), *SMALL, "trainer.max_training_steps=2", "--name", "nightly"]
     log = project / "log"
-    with running(command, log, env=new_home, cwd=project) as server:
-        assert eventually(lambda: list(project.glob("runs/*/scheduled/*/steps/*2.json")), 400), log.read_text()
-        hold(project, draw=0)
-        assert eventually((project / "held").exists, 300), log.read_text()
-        (run_dir,) = project.glob("runs/*")
-        first, second = Series(run_dir).runs()
+    with running([*command, "--cron", OFTEN, "--port", "0"], log, env=new_home, cwd=project) as server:
+        assert eventually(lambda: "Log in" in log.read_text(), 180), log.read_text()
         address = re.search(r"UI: (\S+)", log.read_text())[1]
         password = Path(re.search(r"cat (\S+)", log.read_text())[1]).read_text()
         api = Api(f"{address}/api".replace("://", f"://{password}@"))
-        assert first.state() == "completed" and api.state(first.header()["flow_run"]) == "COMPLETED"
-        deployment = api.call("GET", "deployments/name/seatrial-run/nightly")
-        api.call("POST", f"deployments/{deployment['id']}/pause_deployment")
+        deployment = api.call("GET", "deployments/name/seatrial-run/nightly")["id"]
+        assert eventually(lambda: list(project.glob("runs/*/scheduled/*/run.json")), 300), log.read_text()
+        api.call("POST", f"deployments/{deployment}/pause_deployment")
+        (run_dir,) = project.glob("runs/*")
+        (first,) = Series(run_dir).runs()
+        assert eventually(lambda: first.header().get("flow_run") and api.has_ended(first.header()["flow_run"]), 300)
+        assert first.state() == "completed" and api.state(first.header()["flow_run"]) == "COMPLETED", log.read_text()
+
         with temporary_settings({"PREFECT_API_URL": f"{address}/api", "PREFECT_HOME": new_home["PREFECT_HOME"]}):
             evaluate(job, [f"run.dir={run_dir}"], checkpoint="latest")
-
+        page = from_log_lines(UNTRUSTED)
+        api.call(
+            "POST",
+            "artifacts/",
+            key="seatrial-text",
+            type="markdown",
+            data=page,
+            flow_run_id=first.header()["flow_run"],
+        )
         with forwarded_ui(address) as ui:
             check_login(ui, password)
             check_run_page(ui, first)
-            check_evaluation_page(ui, first)
 
+        hold(project, draw=0)
+        api.call("POST", f"deployments/{deployment}/create_flow_run", name="by hand")
+        assert eventually((project / "held").exists, 300), log.read_text()
+        second = Series(run_dir).runs()[1]
+        folder_page = artifacts(api, second.header()["flow_run"])["folder"]
         children = descendants(server)
         server.send_signal(signal.SIGINT)
         assert server.wait(60) == 0 and gone(children), log.read_text()
@@ -174,6 +193,7 @@ def test_serve_shows_its_runs_takes_them_with_it_and_says_what_resumes_them(job,
     assert "same command" not in log.read_text() + second.log.read_text()
     advice = re.search(r"Stopped by .* while `seatrial serve` is running, or run this on \S+: (.*)", log.read_text())
     assert advice and advice[0] in second.log.read_text(), log.read_text()
+    assert advice[1] in folder_page and shlex.join(["seatrial", "stop", str(second.path)]) in folder_page
     hold(project, draw=None)
     env = shared_server | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     result = subprocess.run(advice[1], shell=True, cwd=project.parent, env=env, capture_output=True, text=True)
@@ -191,34 +211,25 @@ def check_login(ui, password):
 
 
 def check_run_page(ui, run):
-    ui.open_run(f"train nightly/{run.path.name[:15]}")
-    ui.page.get_by_text("run:nightly").first.wait_for()
-    assert re.findall(r"step (\d)/2\s+reward", ui.log(until="step 2/2")) == ["1", "2"]
+    name = f"nightly/{run.path.name[:15]}"
+    ui.page.get_by_role("link", name="Runs", exact=True).first.click()
+    ui.page.get_by_role("link", name=f"eval {name}@2", exact=True).wait_for()
+    ui.page.get_by_role("link", name=f"train {name}", exact=True).click()
+    lines = [line for line in ui.log(until="step 2/2") if line.startswith("step ")]
+    assert [line.split()[:3] for line in lines] == [["step", "1/2", "reward"], ["step", "2/2", "reward"]]
+    assert "run:nightly" in ui.page.inner_text("body")
 
     with ui.artifact("reward") as content:
         assert content.get_by_role("img").evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
-        assert "base64" not in ui.page.inner_text("body") and ui.width() <= 1280
+        assert "base64" not in ui.page.inner_text("body") and ui.fits(content, 400)
     last = run.evals()[-1]
     with ui.artifact("summary") as content:
         assert f"{last['avg_score']:.3f} ± {last['standard_error']:.3f}" in content.inner_text()
-        assert [each.strip() for each in content.locator("pre").all_inner_texts()] == [str(run.model), str(run.report)]
-        assert MARKUP in content.locator("p", has_text="best model so far").inner_text()
-        assert not content.locator("a, b, em, p code").count()
-        ui.page.set_viewport_size({"width": 400, "height": 900})
-        assert eventually(lambda: ui.width() <= 400)
-        ui.page.set_viewport_size({"width": 1280, "height": 900})
-    with ui.artifact("folder") as content:
-        commands = [shlex.split(each) for each in content.locator("pre").all_inner_texts()[1:]]
-        assert ["seatrial", "stop", str(run.path)] in commands
-        assert str(run.path / "config.json") in [each[-1] for each in commands]
-
-
-def check_evaluation_page(ui, run):
-    ui.open_run(f"eval nightly/{run.path.name[:15]}@2")
-    ui.page.get_by_text("run:nightly").first.wait_for()
-    last = run.evals()[-1]
-    with ui.artifact("evaluation") as content:
-        assert f"{last['avg_score']:.3f} ± {last['standard_error']:.3f}" in content.inner_text()
+        paths = {each.strip() for each in content.locator("pre").all_inner_texts()}
+        assert {str(run.model), str(run.report), str(run.path.parent / "best")} <= paths and ui.fits(content, 400)
+    with ui.artifact("text") as content:
+        assert [each.rstrip("\n") for each in content.locator("p, pre").all_inner_texts()] == UNTRUSTED
+        assert not content.locator(":not(p, pre, pre > code)").count()
 
 
 @pytest.mark.timeout(1200)

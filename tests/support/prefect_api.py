@@ -8,10 +8,13 @@ class Api:
         self.url = url
 
     def call(self, method, path, **body):
-        # The server speaks plain HTTP, and loading the certificates would take longer than the call.
-        reply = httpx.request(
-            method, f"{self.url}/{path}", json=body or None, trust_env=False, verify=False, timeout=60
-        )
+        for _ in range(5):
+            # The server speaks plain HTTP, and loading the certificates would take longer than the call.
+            reply = httpx.request(
+                method, f"{self.url}/{path}", json=body or None, trust_env=False, verify=False, timeout=60
+            )
+            if reply.status_code != 503:  # Its database was locked. Prefect's own clients try again too.
+                break
         return reply.raise_for_status().content and reply.json()
 
     def read(self, kind, **filters):

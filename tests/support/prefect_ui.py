@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from tests.support.browser import browser, visit
 from tests.support.outages import Relay
+from tests.support.processes import eventually
 
 
 class PrefectUi:
@@ -16,17 +17,20 @@ class PrefectUi:
         self.page.locator("input[type=password]").fill(password)
         self.page.keyboard.press("Enter")
 
-    def open_run(self, name):
-        self.page.get_by_role("link", name="Runs", exact=True).first.click()
-        self.page.get_by_role("link", name=name, exact=True).click()
-        self.page.get_by_role("tab", name="Logs").wait_for()
-
     def log(self, until):
-        """The text of the open run's Logs tab, once it shows `until`."""
+        """The messages of the open run's log, up to the one that holds `until`. The UI draws only those in view."""
         self.page.get_by_role("tab", name="Logs").click()
-        panel = self.page.get_by_role("tabpanel", name="Logs")
-        panel.get_by_text(until).first.wait_for()
-        return panel.inner_text()
+        messages = self.page.locator("[role=tabpanel] .select-auto")
+        messages.first.wait_for()
+        seen = {}
+
+        def scroll():
+            seen.update(dict.fromkeys(messages.all_inner_texts()))
+            messages.last.evaluate("message => message.scrollIntoView()")
+            return any(until in each for each in seen)
+
+        assert eventually(scroll, 120), list(seen)
+        return list(seen)
 
     @contextmanager
     def artifact(self, name):
@@ -34,15 +38,21 @@ class PrefectUi:
         self.page.get_by_role("tab", name="Artifacts").click()
         self.page.get_by_role("heading", name=f"seatrial-{name}", exact=True).click()
         content = self.page.locator("[data-testid=markdown-display], [data-testid=table-display]")
-        content.locator("p, td").first.wait_for()
+        content.locator("p, pre, td").first.wait_for()
         yield content
         self.page.go_back()
 
-    def width(self):
-        """How wide the page is, with all that one would have to scroll to."""
-        return self.page.evaluate(
-            "Math.max(...[document.documentElement, ...document.querySelectorAll('main')].map(e => e.scrollWidth))"
-        )
+    def fits(self, content, width):
+        """Whether the element needs no sideways scrolling in a window of this width."""
+        size = self.page.viewport_size
+        self.page.set_viewport_size(size | {"width": width})
+        fits = eventually(lambda: content.evaluate("e => e.getBoundingClientRect().left + e.scrollWidth") <= width)
+        self.page.set_viewport_size(size)
+        return fits
+
+
+def _without_timeline(route):
+    route.fulfill(content_type="text/javascript", body="export const FlowRunGraph = () => null")
 
 
 @contextmanager
@@ -58,6 +68,8 @@ def forwarded_ui(address, **options):
     try:
         with browser() as chromium, visit(chromium, "about:blank", reduced_motion="reduce", **options) as seen:
             seen.page.context.route(re.compile(f"^(?!{re.escape(relay.url)}/)"), refuse)
+            # The timeline above the tabs is drawn with WebGL. With no GPU, that takes more CPU than all the rest.
+            seen.page.context.route(f"{relay.url}/**/flow-run-graph-*.js", _without_timeline)
             seen.page.on("websocket", lambda socket: strays.append(socket.url))
             seen.page.goto(relay.url)
             yield PrefectUi(seen.page, relay.url)

@@ -47,13 +47,14 @@ class _PrefectLogHandler(APILogHandler):
     def emit(self, record: logging.LogRecord) -> None:
         if not FlowRunContext.get() and not TaskRunContext.get():
             return
+        record = copy.copy(record)
+        record.name = "seatrial"  # The UI's narrow column would break a module's name over several lines.
         super().emit(record)
         main = main_flow_run()
         current = _current_flow_run()
         if main and current and current.id != main.id:
-            for_main = copy.copy(record)
-            for_main.flow_run_id = main.id
-            super().emit(for_main)
+            record.flow_run_id = main.id
+            super().emit(record)
 
     @override
     def format(self, record: logging.LogRecord) -> str:

@@ -10,7 +10,7 @@ from seatrial.base.resuming import how_to_resume
 from seatrial.flows.support.cancellation import SERVED_BY
 from seatrial.flows.support.ui.labels import current_action, current_flow
 
-_NEVER_RESUMED = ("check", "preview")
+_NEVER_RESUMED = ("check", "preview", "save")
 
 
 def resume_command(run_dir: Path) -> str:

@@ -1,0 +1,1 @@
+"""The recipe for Slurm. See docs/clusters.md."""

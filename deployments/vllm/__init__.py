@@ -1,0 +1,1 @@
+"""What the cluster recipes load into vLLM, whose environment has no Seatrial."""
