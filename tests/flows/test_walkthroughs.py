@@ -28,14 +28,20 @@ def project(tmp_path, monkeypatch):
 
 
 def test_the_skill_from_export_to_release(project, tmp_path, new_home):
-    """With no Prefect server of the user's, so the run has an embedded one, which it replaces when it dies."""
+    """With no Prefect server of the user's, so the run has an embedded one, which it replaces when it dies.
+
+    test_tutorials.py runs the commands that the skill shares with the first tutorial.
+    """
     project["trainer"]["max_training_steps"] = 999
+    project["run"] = {"dir": "runs/first"}
+    in_tutorial = commands(ROOT / "docs/tutorial-repository.md")
+    own_commands = [arguments for arguments in commands(SKILL) if arguments not in in_tutorial]
     (tmp_path / "seatrial.yaml").write_text(json.dumps(project))
     (tmp_path / "rows.jsonl").write_text(json.dumps(smith_row(write_repo(tmp_path / "repos/acme/geo"))))
     env = new_home | {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))}
     folder, said, processes = RunFolder(tmp_path / "runs/first"), [], []
     try:
-        for arguments in [["skill", "skills"], *commands(SKILL)]:
+        for arguments in [["skill", "skills"], *own_commands]:
             result = subprocess.run([*SIMULATED, *arguments], capture_output=True, text=True, env=env)
             assert result.returncode == 0, result.stderr
             said.append(result.stdout)
@@ -49,17 +55,17 @@ def test_the_skill_from_export_to_release(project, tmp_path, new_home):
     finally:
         if folder.exists:
             folder.stop_request.touch()
-    _, _, check, launch, running, report, stop, _, stopped = said
+    _, _, launch, running, stop, _, stopped = said
     assert (tmp_path / "skills/seatrial/SKILL.md").read_text() == SKILL.read_text()
-    assert (tmp_path / "exported/bug/task.toml").exists() and check.endswith("Check done!\n")
+    assert (tmp_path / "exported/bug/task.toml").exists()
     assert "seatrial stop ./runs/first" in launch and "stopped after" in stop and gone(processes)
     assert json.loads(running)["state"] == "running" and json.loads(running)["steps"][0]["step"] == 1
-    assert all((tmp_path / line).exists() for line in report.splitlines()[-2:])
     assert (json.loads(stopped)["state"], json.loads(stopped)["leases"]) == ("stopped", [])
 
 
 def test_the_manuals_python(project, tmp_path, api, capsys):
-    training, as_subflow, shaping = blocks(ROOT / "docs/python.md", "python")
+    training, as_subflow = blocks(ROOT / "docs/python.md", "python")
+    _, shaping, _ = blocks(ROOT / "docs/tutorial-own-parts.md", "python")
     (tmp_path / "my_rewards.py").write_text(shaping)
     project["rollout"]["reward_function"] = "my_rewards:brief"
     (tmp_path / "seatrial.yaml").write_text(json.dumps(project))
@@ -71,7 +77,7 @@ def test_the_manuals_python(project, tmp_path, api, capsys):
     score = run.evals["avg_score"].iloc[-1]
     assert list(run.steps["step"]) == [1, 2] and capsys.readouterr().out.split()[-2:] == [str(score)] * 2
     trained, held_out = (run.episodes.query(f"kind == '{kind}'") for kind in ("train", "eval"))
-    assert list(trained["reward"]) == pytest.approx(list(trained["rewards.unshaped"] - 0.001))
+    assert list(trained["reward"]) == pytest.approx(list(trained["rewards.unshaped"] - 0.0001))
     assert len(trained) == 12 and set(held_out["reward"]) <= {0, 1}
     assert api.call("GET", f"flow_runs/{RunFolder(run.path).header()['flow_run']}")["parent_task_run_id"]
     (tmp_path / "runs/my-run").symlink_to(run.path)

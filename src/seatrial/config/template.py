@@ -38,6 +38,7 @@ _FIRST_RUN = (
     _Entry("sandbox.network", ["build"], "If the tasks' Dockerfiles download something.", is_set=False),
     _Entry("rollout.tasks_per_step", 2, "On GPUs, 8 or more."),
     _Entry("rollout.group_size", 4, "Rollouts of each task. On GPUs, 8 or more."),
+    _Entry("rollout.concurrency", 8, "Rollouts at once. Raise it with the two above."),
     _Entry("rollout.max_turns", 4, "Model calls in a rollout. Fixing a bug takes about 30."),
     _Entry("rollout.max_tokens", 256, "For each turn. A model that reasons needs thousands."),
     _Entry("rollout.max_context", 4096, "Most agents other than shell need 16384 or more."),
