@@ -104,6 +104,7 @@ def test_two_steps_with_no_gradient_are_enough_or_the_only_one(tmp_path, planned
     cut_short, all_failed = diagnose(run)
     config = accepted(commands_in(cut_short)[0])
     assert (config.rollout.max_tokens, config.run_dir.name) == (4096, "run-2") and "every rollout failed" in all_failed
+    assert accepted(commands_in(all_failed)[-1]).run_dir.name == "run-3", "the first command has taken run-2"
 
 
 @pytest.mark.parametrize(

@@ -94,16 +94,17 @@ async def test_further_tasks_are_drawn_until_enough_groups_have_signal_or_the_ca
     assert record.cursor == len(drawn) and (len(drawn) == cap or (drawn.count("mixed") == wanted and len(drawn) < 9))
 
 
-async def test_a_run_with_no_signal_says_so(tmp_path, caplog):
+@pytest.mark.parametrize(("signals", "warned_after"), [([0, 1, 0, 0, 0], [3]), ([0] * 8, [2, 4])])
+async def test_a_run_with_no_signal_says_so(tmp_path, caplog, signals, warned_after):
     async with opened(make_config(tmp_path), "done") as run:
-        for step, signal in enumerate([0, 1, 0, 0, 0], 1):
-            assert "nothing is being learned" not in caplog.text
+        for step, signal in enumerate(signals, 1):
             metrics = step_metrics([]) | group_metrics([], {}, {})
             metrics |= {"step": step, "groups_with_signal": signal, "all_fail_groups": 4}
             run.store.record_step(metrics)
-            step_log.log_step(run.store, metrics, 5)
-    (warning,) = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
-    assert "For 3 steps" in warning and "data.warm_start" in warning
+            step_log.log_step(run.store, metrics, len(signals))
+    warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    for warning, steps in zip(warnings, warned_after, strict=True):
+        assert warning.startswith(f"For {steps} steps") and "seatrial run " in warning
 
 
 async def test_an_episode_that_a_later_round_retries_gets_its_advantage(tmp_path):

@@ -38,6 +38,8 @@ _SHOWN_UNLESS_ZERO = (
     "turns_lost",
 )
 _STEPS_BEFORE_WARNING = 3
+_FIRST_STEPS_BEFORE_WARNING = 2
+"""A run that has never had a signal is warned sooner."""
 
 
 def log_step(folder: RunFolder, metrics: dict[str, Any], total_steps: int) -> None:
@@ -50,7 +52,7 @@ def log_step(folder: RunFolder, metrics: dict[str, Any], total_steps: int) -> No
             parts.append(f"{ending} {count}")
     logger.info("step %d/%d  %s", metrics["step"], total_steps, "  ".join(parts))
     _warn_of_flagged_episodes(folder, metrics)
-    _warn_of_no_signal(folder, metrics)
+    _warn_of_no_signal(folder, metrics, total_steps)
 
 
 def _warn_of_flagged_episodes(folder: RunFolder, metrics: dict[str, Any]) -> None:
@@ -68,13 +70,19 @@ def _warn_of_flagged_episodes(folder: RunFolder, metrics: dict[str, Any]) -> Non
     )
 
 
-def _warn_of_no_signal(folder: RunFolder, metrics: dict[str, Any]) -> None:
+def _warn_of_no_signal(folder: RunFolder, metrics: dict[str, Any], total_steps: int) -> None:
+    """Warns again each time that the number of steps without a signal has doubled."""
     flat_steps = 0
     for step in range(metrics["step"], 0, -1):
         if folder.step(step)["groups_with_signal"]:
             break
         flat_steps += 1
-    if flat_steps == 0 or flat_steps % _STEPS_BEFORE_WARNING:
+    if flat_steps == total_steps:
+        return  # The run's closing diagnosis follows, with the same advice.
+    due = _FIRST_STEPS_BEFORE_WARNING if flat_steps == metrics["step"] else _STEPS_BEFORE_WARNING
+    while due < flat_steps:
+        due *= 2
+    if flat_steps != due:
         return
     flat = [folder.step(step) for step in range(metrics["step"] - flat_steps + 1, metrics["step"] + 1)]
     advice = advice_lines(folder, likely_causes(flat, flat, settings(folder)))

@@ -15,7 +15,7 @@ from seatrial.reporting.report import faults
 from seatrial.reporting.report.charts import panels, sources
 from seatrial.reporting.report.charts.graph import reward_plot, reward_svg
 from seatrial.reporting.report.diagnosis import diagnose_records
-from seatrial.reporting.report.diagnosis.advice import commands_for
+from seatrial.reporting.report.diagnosis.advice import with_commands
 from seatrial.reporting.report.episodes import selection
 from seatrial.reporting.report.episodes.groups import TaskGroup, groups_of
 from seatrial.reporting.report.episodes.index import EpisodeIndex
@@ -89,7 +89,7 @@ def _scores(history: History) -> dict[str, Any]:
         "optimistic": OPTIMISTIC,
         "folder": shlex.quote(str(history.path.parent if history.series else history.path)),
         "diagnosis": diagnosis,
-        "advice": [(cause, commands_for(trained.folder, cause)) for cause in diagnosis.causes] if diagnosis else [],
+        "advice": with_commands(trained.folder, diagnosis.causes) if diagnosis else [],
     }
 
 

@@ -9,7 +9,7 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,13 +47,14 @@ class RunCommand:
 
 
 def run_command(
-    folder: RunFolder, changes: Mapping[str, Any] | None = None, *, keep_weights: bool = True
+    folder: RunFolder, changes: Mapping[str, Any] | None = None, *, keep_weights: bool = True, skip_folders: int = 0
 ) -> RunCommand:
     """Returns the command that trains on with `changes`, which are new values by dotted key.
 
     It resumes the run if the changes leave its past steps as they are, and extends a run that has finished.
     Otherwise it starts a new run beside this one. That run continues from this one's checkpoint, if the checkpoint has
     learned something and fits the changes. With `keep_weights=False` it never builds on this run's updates.
+    A new run passes over `skip_folders` unused folders, which other commands of the same message may take.
 
     The folder of a check, a preview or an evaluation stands for the run that holds it.
     Raises a `ValueError` if the changes make the config invalid.
@@ -66,7 +67,7 @@ def run_command(
         if _is_finished(run, settings["trainer.max_training_steps"]):
             changes.setdefault("trainer.max_training_steps", 2 * run.steps_done())
         return RunCommand(_command(folder, "run", {"run.dir": str(run.path), **changes}), "resumes")
-    return new_run_command(folder, changes, keep_weights=keep_weights)
+    return new_run_command(folder, changes, keep_weights=keep_weights, skip_folders=skip_folders)
 
 
 def new_run_command(
@@ -75,18 +76,21 @@ def new_run_command(
     *,
     to_change: Iterable[str] = (),
     keep_weights: bool = True,
+    skip_folders: int = 0,
 ) -> RunCommand:
     """Returns the command of a new run beside this one, with `changes`. The user will add the keys of `to_change`."""
     changes = dict(changes or {})
     run = _training_run(folder)
-    place = new_run_place(run, [*changes, *to_change], keep_weights=keep_weights)
+    place = new_run_place(run, [*changes, *to_change], keep_weights=keep_weights, skip_folders=skip_folders)
     kind: CommandKind = "continues" if place["run.continue_from"] == str(run.path) else "starts"
     return RunCommand(_command(folder, "run", place | changes), kind)
 
 
-def new_run_place(run: RunFolder, changed_keys: Iterable[str], *, keep_weights: bool = True) -> dict[str, str | None]:
+def new_run_place(
+    run: RunFolder, changed_keys: Iterable[str], *, keep_weights: bool = True, skip_folders: int = 0
+) -> dict[str, str | None]:
     """Returns the `run.dir` and the `run.continue_from` of a new run that differs from this one in these keys."""
-    folder = str(_unused_folder_beside(run.path))
+    folder = str(_unused_folder_beside(run.path, skip_folders))
     if any(shapes_weights(key) or key == "data.warm_start" for key in changed_keys):
         return {"run.dir": folder, "run.continue_from": None}
     if keep_weights and run.checkpoints() and _has_learned(run):
@@ -160,9 +164,10 @@ def _training_run(folder: RunFolder) -> RunFolder:
     return RunFolder(path)
 
 
-def _unused_folder_beside(run_dir: Path) -> Path:
+def _unused_folder_beside(run_dir: Path, skip: int = 0) -> Path:
     """A run of a schedule gets a folder beside the schedule's, so that it does not count as one of the series."""
     if run_dir.parent.name == SCHEDULED_RUNS:
         run_dir = run_dir.parent.parent
     candidates = (run_dir.with_name(f"{run_dir.name}-{number}") for number in count(2))
-    return next(candidate for candidate in candidates if not candidate.exists())
+    unused = (candidate for candidate in candidates if not candidate.exists())
+    return next(islice(unused, skip, None))

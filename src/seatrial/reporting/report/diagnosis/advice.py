@@ -36,14 +36,25 @@ def diagnose(folder: RunFolder) -> list[str]:
 def advice_lines(folder: RunFolder, causes: Sequence[LikelyCause]) -> list[str]:
     """Returns a text for each cause. Each of its commands has a line to itself, so that it can be copied."""
     texts = []
-    for cause in causes:
+    for cause, commands in with_commands(folder, causes):
         lines = [f"{cause.symptom} {cause.advice}"]
-        lines += [f"  {command.purpose}:\n    {command.text}" for command in commands_for(folder, cause)]
+        lines += [f"  {command.purpose}:\n    {command.text}" for command in commands]
         texts.append(printable("\n".join(lines)))
     return texts
 
 
-def commands_for(folder: RunFolder, cause: LikelyCause) -> list[AdvisedCommand]:
+def with_commands(folder: RunFolder, causes: Sequence[LikelyCause]) -> list[tuple[LikelyCause, list[AdvisedCommand]]]:
+    """Each cause's new run has a folder of its own, so the user can try one command after another."""
+    advised = []
+    folders_taken = 0
+    for cause in causes:
+        advised.append((cause, _commands_for(folder, cause, folders_taken)))
+        if cause.changes:
+            folders_taken += 1
+    return advised
+
+
+def _commands_for(folder: RunFolder, cause: LikelyCause, folders_taken: int) -> list[AdvisedCommand]:
     """The list is empty if this version cannot read the run's settings, and so could not train on from them."""
     commands = []
     try:
@@ -51,14 +62,14 @@ def commands_for(folder: RunFolder, cause: LikelyCause) -> list[AdvisedCommand]:
             verb, *options = cause.look
             commands.append(AdvisedCommand(_PURPOSES[verb], side_command(folder, verb, *options)))
         if cause.changes:
-            commands.append(_training_command(folder, cause))
+            commands.append(_training_command(folder, cause, folders_taken))
     except (OSError, ValueError):
         return []
     return commands
 
 
-def _training_command(folder: RunFolder, cause: LikelyCause) -> AdvisedCommand:
-    command = run_command(folder, cause.changes, keep_weights=cause.keep_weights)
+def _training_command(folder: RunFolder, cause: LikelyCause, folders_taken: int) -> AdvisedCommand:
+    command = run_command(folder, cause.changes, keep_weights=cause.keep_weights, skip_folders=folders_taken)
     has_published = folder.header().get("model_step") == folder.steps_done()
     if folder.state() != "running" or has_published:
         return AdvisedCommand(command.effect, command.text)
