@@ -68,6 +68,13 @@ def test_a_preview_is_scaled_to_the_run_with_its_evaluations():
     assert "0.42 to 1.4 GPU hours" in text and "standard error of 50%" in text and "--tasks 2 --samples 4" in text
 
 
+@pytest.mark.parametrize(("steps", "time"), [(200, "2 to 4 hours"), (10, "6 to 12 minutes"), (1, "36 to 72 seconds")])
+def test_the_time_has_a_unit_that_suits_it(steps, time):
+    preview()
+    text, _ = check(f"trainer.max_training_steps={steps}", "rollout.tasks_per_step=1", tasks=split(held_out=0))
+    assert f"Time: {time} on 3 GPUs" in text
+
+
 def test_only_a_finished_preview_of_the_same_set_up_counts():
     preview(state="stopped")
     assert check()[1]["estimate"] is None and "run `seatrial preview`" in check()[0]

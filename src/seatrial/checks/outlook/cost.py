@@ -73,13 +73,11 @@ def estimate_cost(config: Config, trainer: Readiness, preview: PreviewMeasuremen
 
 def describe_cost(config: Config, cost: RunCost, preview: PreviewMeasurements) -> list[str]:
     """Returns the estimate, and how rough it is, as lines for the user."""
-    low, high = cost.hours
-    time = f"{_two_digits(low)} to {_two_digits(high)} hours"
-    if high < 2:
-        time = f"{_two_digits(60 * low)} to {_two_digits(60 * high)} minutes"
+    time = _describe_hours(cost.hours)
     if cost.gpus:
+        gpus = "1 GPU" if cost.gpus == 1 else f"{cost.gpus} GPUs"
         gpu_hours = " to ".join(map(_two_digits, cost.gpu_hours))
-        time += f" on {cost.gpus} GPUs, which is {gpu_hours} GPU hours"
+        time += f" on {gpus}, which is {gpu_hours} GPU hours"
     else:
         time += " on the CPU, and no GPU hours"
     noise = "one task cannot show how much lengths vary"
@@ -104,6 +102,15 @@ def describe_cost(config: Config, cost: RunCost, preview: PreviewMeasurements) -
         lines.append(f"  A step in which few groups' rewards differ draws up to {most_draws:.2g} times as many tasks.")
     lines.append(f"  The preview is {display_path(preview.folder)}.")
     return lines
+
+
+def _describe_hours(hours: Range) -> str:
+    low, high = hours
+    if high >= 2:
+        return f"{_two_digits(low)} to {_two_digits(high)} hours"
+    if 60 * high >= 2:
+        return f"{_two_digits(60 * low)} to {_two_digits(60 * high)} minutes"
+    return f"{_two_digits(3600 * low)} to {_two_digits(3600 * high)} seconds"
 
 
 def _evaluation_count(trainer: TrainerConfig) -> int:
