@@ -236,12 +236,14 @@ async def test_no_key_is_left_in_the_run_folder_or_the_sandbox(play, tmp_path):
     )
 
 
-async def test_a_task_of_several_steps_is_one_episode(play):
+@pytest.mark.parametrize(("max_turns", "ending", "reward"), [(2, "finished", 0.5), (1, "max_turns", 0)])
+async def test_a_task_of_several_steps_is_one_episode_and_they_share_its_turns(play, max_turns, ending, reward):
     files = {f"steps/{name}/instruction.md": f"Do {name}." for name in ("one", "two")}
     task = {"toml": '[[steps]]\nname = "one"\n[[steps]]\nname = "two"', "files": files}
     episode = await play(
         script=lambda prompt, _: "touch done; exit" if "two" in prompt else "exit",
         task=task,
         agent={"kwargs": {"finish": "."}},
+        rollout={"max_turns": max_turns},
     )
-    assert (summary(episode), len(episode.turns)) == (("finished", 0.5, 1), 2)
+    assert (summary(episode), len(episode.turns)) == ((ending, reward, 1), max_turns)

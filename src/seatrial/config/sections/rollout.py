@@ -66,7 +66,7 @@ machine. An address such as `tls://head:8786` is a scheduler that `seatrial sche
     driver_port: Annotated[int, Field(ge=0, le=65535)] = 0
     """The port at which a scheduler's workers reach the run's process. 0 picks a free port."""
     max_turns: PositiveInt = 10
-    """The most model calls in one rollout."""
+    """The most model calls in one rollout. The steps of a multi-step task share them."""
     max_tokens: PositiveInt = 1024
     """The most tokens that the model may generate in one turn."""
     max_context: Annotated[int, Field(ge=16)] | None = None
