@@ -13,10 +13,11 @@ from seatrial.config import Config
 from seatrial.config.files import parse_yaml, read_config_file
 from seatrial.config.keys import all_keys, is_section
 from seatrial.config.schema import SCHEMA_FILE, schema_text
-from tests.support.manual import PAGES, blocks, commands
+from tests.support.manual import PAGES, SKILL, blocks, commands
 from tests.support.runs import ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+NOT_IN_THE_SKILL = {"demo", "skill", "sync", "trajectory"}
 
 
 @each_page
@@ -24,7 +25,28 @@ def test_its_commands_parse(page):
     group = typer.main.get_command(app)
     for name, *arguments in commands(page):
         group.commands[name].make_context(name, arguments)
-    assert set(re.findall(r"`seatrial ([a-z][a-z-]*)", page.read_text())) <= set(group.commands)
+    for name, rest in re.findall(r"`seatrial ([a-z][a-z-]*)([^`]*)`", page.read_text()):
+        options = {option for parameter in group.commands[name].params for option in parameter.opts}
+        assert set(re.findall(r"--[a-z-]+", rest)) <= {"--help", *options}, name + rest
+
+
+@pytest.mark.parametrize(("page", "left_out"), [(ROOT / "docs/runs.md", set()), (SKILL, NOT_IN_THE_SKILL)])
+def test_it_has_every_command(page, left_out):
+    named = set(re.findall(r"(?m)(?:^|`)seatrial ([a-z-]+)", page.read_text()))
+    assert set(typer.main.get_command(app).commands) - named == left_out
+
+
+def test_the_skills_own_figures_are_the_benchmarks():
+    """The skill is installed without the manual, so it has copies."""
+    rows = [row for row in SKILL.read_text().partition("## Reference figures")[2].splitlines() if row.startswith("|")]
+    measured = [cell for row in rows[2:] if "Arctic" not in row for cell in row.split("|")[2:4]]
+    figures = set(re.findall(r"\d[\d.,]*\d", " ".join(measured)))
+    assert figures and figures <= set(re.findall(r"\d[\d.,]*\d", (ROOT / "docs/benchmarks.md").read_text()))
+
+
+def test_the_tutorials_algorithm_is_the_example():
+    example = (ROOT / "examples/custom_algorithm.py").read_text()
+    assert example in blocks(ROOT / "docs/tutorial-own-parts.md", "python")
 
 
 @each_page
@@ -35,7 +57,7 @@ def test_its_keys_exist(page):
         text = re.sub(r"## Overrides.*?\n## ", "", text, flags=re.DOTALL)
     named = set(re.findall(rf"[` ]((?:{sections})\.[a-z_.]*[a-z])[`= ]", text))
     known = {key for key in named if is_section(key) or any(f"{key}.".startswith(f"{real}.") for real in all_keys())}
-    assert named - known <= {"run.log", "run.json", "trainer.log", "run.state", "model.model_class"}
+    assert named - known <= {"run.log", "run.json", "trainer.log", "trainer.yaml", "run.state", "model.model_class"}
 
 
 @each_page
@@ -53,8 +75,10 @@ def test_its_yaml_is_a_part_of_a_config(page):
         Config.model_validate({"model": {"name": "a"}, "data": {"train": "b"}} | parse_yaml(text))
 
 
-def test_the_readme_lists_every_page():
-    assert not [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in PAGES[0].read_text()]
+def test_the_readme_lists_every_page_and_the_tutorials_first():
+    listed = re.findall(r"\(docs/([\w-]+\.md)\)", PAGES[0].read_text().partition("## Manual")[2])
+    assert set(listed) == {page.name for page in ROOT.glob("docs/*.md")}
+    assert set(listed[:3]) == {page.name for page in ROOT.glob("docs/tutorial-*.md")}
 
 
 def test_troubleshooting_quotes_real_messages():

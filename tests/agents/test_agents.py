@@ -314,7 +314,7 @@ async def test_a_users_own_agent_and_its_sub_agent_train(tmp_path):
 
 
 async def test_the_manuals_own_agent_runs(tmp_path, monkeypatch):
-    (source,) = blocks(ROOT / "docs/agents.md", "python")
+    source, *_ = blocks(ROOT / "docs/tutorial-own-parts.md", "python")
     (tmp_path / "my_agent.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     script = in_order(call("bash", cmd="ls"), call("bash", command="touch /app/done; echo 12345"), "Done.")

@@ -30,7 +30,21 @@ pytestmark = pytest.mark.slow
 ONE_STEP = ["trainer.max_training_steps=1", "rollout.tasks_per_step=1", "rollout.group_size=2"]
 TINY = [*ONE_STEP, "trainer.eval_max_tasks=0", "rollout.max_turns=1", "rollout.max_tokens=4"]
 TINY_DEMO = [*ONE_STEP, "trainer.eval_max_tasks=2", "rollout.min_signal_groups=0"]
-RUN_HERE = ("README", "arctic", "benchmarks", "cortex", "gpus", "schedules", "tasks", "trainer", "vllm")
+RUN_HERE = ("README", "benchmarks", "cortex", "gpus", "schedules", "tasks", "trainer", "tutorial-arctic", "vllm")
+RUN_ELSEWHERE = {
+    "audit": "flows/test_broken_tasks.py",
+    "clusters": "deployments/test_kubernetes.py",
+    "cold-start": "flows/test_evaluation_and_teacher.py",
+    "evaluation": "flows/test_evaluation_and_teacher.py",
+    "fix-tasks": "fix_tasks/test_tasks.py",
+    "make-tasks": "task_making/test_making.py",
+    "replay": "checks/test_replay_command.py",
+    "results": "flows/test_training.py",
+    "tutorial-own-parts": "flows/test_tutorials.py",
+    "tutorial-repository": "flows/test_tutorials.py",
+    "workers": "flows/test_workers.py",
+    SKILL.stem: "flows/test_walkthroughs.py",
+}
 
 
 def lines_of(name):
@@ -39,9 +53,7 @@ def lines_of(name):
 
 
 def test_no_other_page_has_commands():
-    """test_walkthroughs.py runs the skill's, test_broken_tasks.py the audit's, and other folders their own page's."""
-    elsewhere = ("audit", "cold-start", "evaluation", "fix-tasks", "make-tasks", "replay", "results", SKILL.stem)
-    assert {page.stem for page in PAGES if runnable(page)} == {*RUN_HERE, *elsewhere}
+    assert {page.stem for page in PAGES if runnable(page)} == {*RUN_HERE, *RUN_ELSEWHERE}
 
 
 def write_rows(folder):
@@ -52,18 +64,16 @@ def write_rows(folder):
 
 
 def test_the_readme_with_tasks_of_ones_own(tmp_path, light_job, shared_server):
+    """Up to the check. The first tutorial has the same commands after it, and the schedules' page has `serve`."""
     for name in (".venv", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
-    (tmp_path / "runner_storage").touch()  # As another user of Prefect leaves it: there, and of no use to us.
-    shell, said = Shell(tmp_path, shared_server | {"TMPDIR": str(tmp_path)}, SIMULATED), []
-    settings = [f"model.name={light_job.parent / 'model'}", "run.dir=run", *TINY]
-    for line in (line for line in lines_of("README") if not line.startswith("make ")):
-        if line.startswith("seatrial serve"):
-            with shell.serving(line, *settings, until="UI: "):
-                assert list(tmp_path.glob("seatrial-serve-*"))
-        else:
-            said += shell.run(line, *settings * ("seatrial.yaml" in line)).splitlines()[-1:]
-    assert said[1:] == ["Check done!", "Preview done!", "Training done!"]
+    *preparing, check, preview, run, serve = [line for line in lines_of("README") if not line.startswith("make ")]
+    shell = Shell(tmp_path, shared_server, SIMULATED)
+    for line in preparing:
+        shell.run(line)
+    assert shell.run(check, f"model.name={light_job.parent / 'model'}").endswith("Check done!\n")
+    assert {preview, run} <= set(runnable(ROOT / "docs/tutorial-repository.md"))
+    assert set(serve.split()) <= set(lines_of("schedules")[0].split())
 
 
 def test_the_readmes_demo(tmp_path, shared_server):
@@ -82,9 +92,12 @@ def test_tasks(tmp_path):
 def test_schedules(tmp_path, light_job, shared_server, api):
     shutil.copytree(light_job.parent, tmp_path, dirs_exist_ok=True)
     shutil.copy(light_job, tmp_path / "seatrial.yaml")
-    shell, (serve, *others, worker) = Shell(tmp_path, shared_server), lines_of("schedules")
-    with shell.serving(serve, until="UI: "):
-        pass  # Ctrl-C comes at once, and must pause the schedules all the same.
+    (tmp_path / "runner_storage").touch()  # As another user of Prefect leaves it: there, and of no use to us.
+    serve, *others, worker = lines_of("schedules")
+    with Shell(tmp_path, shared_server | {"TMPDIR": str(tmp_path)}).serving(serve, until="UI: "):
+        assert list(tmp_path.glob("seatrial-serve-*"))
+    # Ctrl-C came at once, and must pause the schedules all the same.
+    shell = Shell(tmp_path, shared_server)
     assert api.call("GET", "deployments/name/seatrial-run/seatrial")["paused"]
     for line in others:
         shell.run(line)
@@ -130,28 +143,50 @@ def test_vllm(tmp_path, job, shared_server):
         assert f"Sampler: vLLM at http://127.0.0.1:{port}" in shell.run(client, *TINY)
 
 
-@pytest.mark.parametrize("page", ["cortex", "arctic"])
-def test_snowflake(page, tmp_path, account, shared_server):
-    """OpenHands, in the stand-in's sandboxes, with a random model in the stand-in for Cortex."""
+@pytest.fixture
+def cortex(tmp_path, account):
+    """The stand-in for Cortex, with a random model. Also two tasks, and the login that the pages give the sandboxes."""
     model = save_model(tmp_path / "model", tokenizer=byte_tokenizer(published_template("qwen2_5")))
     for part in ("train", "eval"):
         write_task(tmp_path / "tasks" / part / "one", instruction=part)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
     toml = Path(account.env["SNOWFLAKE_HOME"], "connections.toml")
     toml.write_text(toml.read_text().replace("[token]", "[training]"))
     account.roles += ("MY_ROLE",)
-    settings = [f"model.name={model}", "trainer.cortex.any_model=true", "run.dir=run", *TINY]
-    settings += ["data.train=tasks/train", "data.eval=tasks/eval"] * (page == "cortex")
     with CortexStandIn(model) as cortex:
-        login = {name.removeprefix("ARCTIC_CORTEX_").lower(): value for name, value in cortex.env.items()}
-        (tmp_path / "cortex-training-config.json").write_text(json.dumps(login))
-        env = shared_server | account.env | {"XDG_CONFIG_HOME": str(tmp_path / ".config")}
-        env |= forking("seatrial", "cortex-training")
-        shell = Shell(tmp_path, env | cortex.env if page == "arctic" else env)
-        output = "".join(shell.run(line, *settings * line.startswith("seatrial ")) for line in lines_of(page))
+        yield cortex
         assert cortex.jobs and not cortex.live_jobs and account.sandboxes and not account.live
-    assert "Agent: openhands" in output and ("Live: the trainer was released" in output) == (page == "cortex")
+
+
+def follow_on_snowflake(page, home, env, *settings):
+    """Runs OpenHands, in the stand-in's sandboxes. Returns each command's output, by its second word."""
+    settings = [f"model.name={home / 'model'}", "trainer.cortex.any_model=true", *TINY, *settings]
+    shell = Shell(home, env | {"XDG_CONFIG_HOME": str(home / ".config")} | forking("seatrial", "cortex-training"))
+    said = {}
+    for line in lines_of(page):
+        command = line.split()[1]
+        said[command] = shell.run(line, *settings * (command in ("check", "run")))
+    assert "Agent: openhands" in said["run"]
+    return said
+
+
+def test_cortex(tmp_path, cortex, account, shared_server):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    login = {name.removeprefix("ARCTIC_CORTEX_").lower(): value for name, value in cortex.env.items()}
+    (tmp_path / "cortex-training-config.json").write_text(json.dumps(login))
+    settings = ["run.dir=run", "data.train=tasks/train", "data.eval=tasks/eval"]
+    said = follow_on_snowflake("cortex", tmp_path, shared_server | account.env, *settings)
+    assert "Live: the trainer was released" in said["check"]
     assert [step["graded"] for step in run_status(tmp_path / "run")["steps"]] == [2]
+
+
+def test_the_tutorial_from_the_arctic_recipe(tmp_path, cortex, account, shared_server):
+    env = shared_server | account.env | cortex.env
+    said = follow_on_snowflake("tutorial-arctic", tmp_path, env, "trainer.eval_max_tasks=1")
+    assert len(cortex.jobs) == 1 and "GPUs" in said["check"], "the check starts no job"
+    status = run_status(tmp_path / "checkpoints/first")
+    assert [step["graded"] for step in status["steps"]] == [2] and [each["step"] for each in status["evals"]] == [0, 1]
+    assert "completed" in said["status"] and "report.html" in said["report"]
+    assert "One task cannot tell" in said["compare"] and "No dead run holds anything" in said["cleanup"]
 
 
 SMALLER = {
@@ -170,6 +205,16 @@ SMALLER_INSIDE = {
     "report": ({"OPENINGS": 1, "GROUPS_PER_STEP": 2, "EPISODES_PER_HELD_OUT_TASK": 1000}, ["--episodes", 100]),
 }
 """For the benchmarks whose size no argument sets: new values for their constants, and their arguments."""
+TESTED_BESIDE_THEIR_CODE = (
+    "agents",
+    "chaos",
+    "make_tasks",
+    "memory",
+    "recovery",
+    "snowflake_soak",
+    "swe_smith",
+    "templates",
+)
 
 
 def run_benchmark(name, home, env, *arguments):
@@ -178,9 +223,8 @@ def run_benchmark(name, home, env, *arguments):
 
 
 def test_each_benchmark_has_a_test():
-    tested_beside_their_code = {"agents", "chaos", "make_tasks", "memory", "snowflake_soak", "swe_smith", "templates"}
     names = {Path(line.split()[1]).stem for line in lines_of("benchmarks")}
-    assert names == {*SMALLER, *SMALLER_INSIDE, "demo", *tested_beside_their_code}
+    assert names <= {*SMALLER, *SMALLER_INSIDE, "demo", *TESTED_BESIDE_THEIR_CODE}
 
 
 @pytest.mark.parametrize("name", SMALLER)

@@ -17,6 +17,7 @@ from seatrial.runs.reading import flatten
 from tests.support.manual import blocks, runnable
 from tests.support.models import byte_tokenizer, published_template, save_model
 from tests.support.package_index import serving_packages
+from tests.support.reports import embedded_json
 from tests.support.runs import ROOT
 from tests.support.shell import Shell
 from tests.support.tasks import write_task
@@ -84,8 +85,8 @@ def test_an_agent_a_reward_and_a_loss_of_ones_own(tmp_path, model, shared_server
     for name, text in files:
         (tmp_path / name).write_text(text)
     write_task(tmp_path / "tasks/one")
-    small = {"model.name": model, "rollout.tasks_per_step": 1, "rollout.max_tokens": 100, "trainer.max_training_steps": 1}
-    edit_config(tmp_path / "own.yaml", small)
+    small = {"rollout.tasks_per_step": 1, "rollout.max_tokens": 100, "trainer.max_training_steps": 1}
+    edit_config(tmp_path / "own.yaml", small | {"model.name": model})
     shell = Shell(tmp_path, shared_server)
     said = [shell.run(line) for line in runnable(page)]
     assert "Agent: bash-loop" in said[0]
@@ -100,3 +101,6 @@ def test_an_agent_a_reward_and_a_loss_of_ones_own(tmp_path, model, shared_server
     # With one update, GRPO's loss is minus the tokens' mean advantage. CISPO's is that times about ln(vocabulary).
     grpo_loss = -(episodes["advantage"] * lengths).sum() / lengths.sum()
     assert run.steps["loss"][0] / grpo_loss < -3
+
+    shown = {name: episode["advantage"] for name, episode in embedded_json(run.path / "report.html", "texts").items()}
+    assert shown == episodes.set_index("id")["advantage"].to_dict()

@@ -33,6 +33,7 @@ def test_the_skill_from_export_to_release(project, tmp_path, new_home):
     test_tutorials.py runs the commands that the skill shares with the first tutorial.
     """
     project["trainer"]["max_training_steps"] = 999
+    project["rollout"]["tasks_per_step"] = 1
     project["run"] = {"dir": "runs/first"}
     in_tutorial = commands(ROOT / "docs/tutorial-repository.md")
     own_commands = [arguments for arguments in commands(SKILL) if arguments not in in_tutorial]
@@ -64,8 +65,7 @@ def test_the_skill_from_export_to_release(project, tmp_path, new_home):
 
 
 def test_the_manuals_python(project, tmp_path, api, capsys):
-    training, as_subflow = blocks(ROOT / "docs/python.md", "python")
-    _, shaping, _ = blocks(ROOT / "docs/tutorial-own-parts.md", "python")
+    training, as_subflow, shaping = blocks(ROOT / "docs/python.md", "python")
     (tmp_path / "my_rewards.py").write_text(shaping)
     project["rollout"]["reward_function"] = "my_rewards:brief"
     (tmp_path / "seatrial.yaml").write_text(json.dumps(project))
@@ -77,7 +77,7 @@ def test_the_manuals_python(project, tmp_path, api, capsys):
     score = run.evals["avg_score"].iloc[-1]
     assert list(run.steps["step"]) == [1, 2] and capsys.readouterr().out.split()[-2:] == [str(score)] * 2
     trained, held_out = (run.episodes.query(f"kind == '{kind}'") for kind in ("train", "eval"))
-    assert list(trained["reward"]) == pytest.approx(list(trained["rewards.unshaped"] - 0.0001))
+    assert list(trained["reward"]) == pytest.approx(list(trained["rewards.unshaped"] - 0.001))
     assert len(trained) == 12 and set(held_out["reward"]) <= {0, 1}
     assert api.call("GET", f"flow_runs/{RunFolder(run.path).header()['flow_run']}")["parent_task_run_id"]
     (tmp_path / "runs/my-run").symlink_to(run.path)
