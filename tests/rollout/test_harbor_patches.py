@@ -1,7 +1,9 @@
 """Fails when Harbor changes the code that the patches in `rollout/` rely on."""
 
 import json
+from unittest import mock
 
+import dirhash
 import harbor.utils.logger
 from harbor.models.job import lock
 from harbor.models.task.task import Task
@@ -48,3 +50,14 @@ async def test_a_trial_records_harbors_own_hashes_also_after_its_task_has_change
             assert episode.outcome.reward == reward
             assert json.loads((trial / "result.json").read_text())["task_checksum"] == Task(task).checksum
             assert Packager.compute_content_hash(task)[0] in (trial / "lock.json").read_text()
+
+
+async def test_harbor_hashes_a_task_once_for_all_its_trials(tmp_path):
+    task = write_task(tmp_path / "task")
+    with (
+        mock.patch("dirhash.dirhash_impl", wraps=dirhash.dirhash_impl) as checksum,
+        mock.patch.object(Packager, "collect_files", wraps=Packager.collect_files) as content_hash,
+    ):
+        group = await roll_out(tmp_path / "run", task, scripted_model(in_order("exit")), count=3)
+    assert [episode.outcome.cause for episode in group] == [None] * 3
+    assert (checksum.call_count, content_hash.call_count) == (1, 1)
