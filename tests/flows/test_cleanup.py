@@ -16,9 +16,10 @@ from seatrial.flows.janitor import janitor
 from seatrial.flows.run import train
 from seatrial.runs.folder import RunFolder
 from tests.support.docker import install_docker, live
-from tests.support.processes import descendants, eventually, gone
+from tests.support.processes import descendants, eventually, gone, working_process
 from tests.support.runs import ROOT, seatrial, status
 from tests.support.simulated import SIMULATED, SimulatedBackend, simulating
+from tests.support.startup.fork_server import FORKED_COMMAND
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +45,7 @@ def start(light_job, docker, prefect_url):
             "sandbox.type=docker",
             "rollout.concurrency=2",
         ]
-        env = os.environ | {"PREFECT_API_URL": prefect_url}
+        env = os.environ | {"PREFECT_API_URL": prefect_url} | FORKED_COMMAND
         driver = drivers.enter_context(
             psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=ROOT, env=env)
         )
@@ -68,7 +69,7 @@ def parts(folder):
 
 def power_cut(driver):
     """The watchdog dies too."""
-    processes = [*descendants(driver, "seatrial.driver.watchdog"), driver]
+    processes = [*descendants(driver, "seatrial.driver.watchdog"), working_process(driver)]
     for process in processes:
         process.kill()
     assert len(processes) == 2 and gone(processes)

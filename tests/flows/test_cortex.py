@@ -82,7 +82,7 @@ def test_reward_rises_through_faults_and_nothing_is_left(cortex, job, settings, 
 
 def test_a_stop_while_the_job_waits_for_gpus_cancels_it(cortex, job, settings, tmp_path, shared_server):
     cortex.limits.start_seconds = 3600
-    command, env = [*SEATRIAL, "run", str(job), *settings], shared_server | cortex.env
+    command, env = [*SEATRIAL, "run", str(job), *settings], shared_server | cortex.env | forking("seatrial")
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=env) as driver:
         try:
             assert eventually(lambda: cortex.calls["get"] or driver.poll() is not None, 300)

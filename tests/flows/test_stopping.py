@@ -14,9 +14,10 @@ from seatrial.base.paths import cache_dir
 from seatrial.flows.run import train
 from seatrial.runs.folder import RunFolder
 from tests.support.outages import Relay
-from tests.support.processes import descendants, eventually, gone, until
+from tests.support.processes import descendants, eventually, gone, until, working_process
 from tests.support.runs import ROOT, seatrial, status
 from tests.support.simulated import SIMULATED, simulating, write_simulated_job
+from tests.support.startup.fork_server import FORKED_COMMAND
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +34,7 @@ def endless(tmp_path_factory):
 def started(job, folder, env, *overrides):
     command = [*SIMULATED, "run", str(job), f"run.dir={folder}", NO_EVAL, *overrides]
     with psutil.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=ROOT, env=env
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=ROOT, env=env | FORKED_COMMAND
     ) as driver:
         try:
             yield driver
@@ -60,7 +61,8 @@ def test_a_signal_stops_the_run_with_no_hook(endless, tmp_path, shared_server, a
     ) as driver:
         children = hanging(driver)
         # Importing torch or litellm would hold up the event loop, and so a stop, for ten seconds.
-        assert not [each.path for each in driver.memory_maps() if "/torch/" in each.path or "/tiktoken/" in each.path]
+        libraries = [each.path for each in working_process(driver).memory_maps()]
+        assert not [path for path in libraries if "/torch/" in path or "/tiktoken/" in path]
         driver.send_signal(number)
         assert driver.communicate(timeout=60)[1] == f"Error: Stopped by {name}. The same command resumes the run.\n"
     assert_stopped(tmp_path, children)
@@ -89,7 +91,7 @@ def test_a_run_outlasts_a_server_that_is_away_and_can_be_stopped_meanwhile(light
 def test_stop_kills_a_driver_that_is_hung(endless, tmp_path, shared_server):
     with started(endless, tmp_path, shared_server) as driver:
         children = hanging(driver)
-        driver.suspend()
+        working_process(driver).suspend()
         assert seatrial("stop", tmp_path).returncode == 0 and driver.wait(10) == -signal.SIGKILL
     assert gone(children) and (status(tmp_path)["state"], status(tmp_path)["leases"]) == ("interrupted", [])
 

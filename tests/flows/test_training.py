@@ -23,6 +23,7 @@ from tests.support.manual import runnable
 from tests.support.processes import descendants, eventually, gone, trainer_of
 from tests.support.runs import COLOURS, ROOT, SEATRIAL, seatrial, status
 from tests.support.shell import Shell
+from tests.support.startup.fork_server import FORKED_COMMAND
 from tests.support.training import plain_model, sampler_gap, weights_of
 
 pytestmark = pytest.mark.slow
@@ -161,9 +162,9 @@ def test_a_run_that_is_stopped_killed_and_robbed_of_its_trainer_ends_as_an_unbro
             lambda: folder.steps_done() >= step - 1 and folder.leases.still_open() and folder.episode_ids(), 120
         )
 
-    # The first life has its own embedded server, which must not outlive it either.
+    # The first life has its own embedded server, which must not outlive it either. The second is no fork.
     for step, number, state, env in (
-        (2, signal.SIGKILL, "interrupted", None),
+        (2, signal.SIGKILL, "interrupted", os.environ | FORKED_COMMAND),
         (4, signal.SIGTERM, "stopped", shared_server),
     ):
         with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=env) as driver:
@@ -174,7 +175,7 @@ def test_a_run_that_is_stopped_killed_and_robbed_of_its_trainer_ends_as_an_unbro
         assert gone(children) and status(tmp_path)["state"] == state
         assert state == "interrupted" or not folder.leases.still_open()
         written |= {path: path.stat().st_mtime_ns for path in (tmp_path / "episodes").glob("*.json")}
-    with psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=shared_server) as driver:
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=shared_server | FORKED_COMMAND) as driver:
         rolling_out(6)
         trainer_of(driver).kill()
         output = driver.communicate(timeout=180)[0]

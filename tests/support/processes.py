@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import psutil
 
+from tests.support.startup.fork_server import supervisor_name
+
 _SHARED = ("seatrial.flows.support.embedded_server", "multiprocessing.resource_tracker")
 
 
@@ -39,10 +41,23 @@ def gone(processes):
     return eventually(lambda: all(map(is_dead, processes)))
 
 
+def working_process(process):
+    """The fork that does this process's work, or else the process itself. See startup/fork_server.py."""
+    for each in psutil.process_iter():
+        with suppress(psutil.NoSuchProcess, IndexError):
+            if each.name() == supervisor_name(process.pid):
+                return each.children()[0]
+    return process
+
+
 def descendants(parent, word=""):
     """The living descendants whose command line holds `word`. Leaves out what all the tests share."""
     found = []
-    shared = _SHARED if parent.pid == os.getpid() else ()
+    shared = ()
+    if parent.pid == os.getpid():
+        shared = _SHARED
+    else:
+        parent = working_process(parent)
     for process in parent.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             line = " ".join(process.cmdline())

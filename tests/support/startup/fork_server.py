@@ -2,19 +2,21 @@
 
 A server imports those libraries once, for all pytest workers. A new process sends the server its arguments, its
 environment and its open files, and a fork of the server does its work. The process that was started stays, as a proxy:
-it exits with the fork's status, and the fork is killed when the proxy dies. libraries.py says what each server imports.
+it passes on SIGINT, SIGTERM and SIGHUP, it exits with the fork's status, and the fork is killed when the proxy dies.
+`processes.descendants` takes the fork's children for the proxy's. libraries.py says what each server imports.
 
 These are forks:
 
 - Trainers, but for those of the tests that are about that process; see conftest.py.
 - The `seatrial` commands that a test runs to their end, with `runs.seatrial` or `Shell.run`.
-- Programs that a test names with `forking`. It must send them no signal that they should handle, and must not look for
-  their children.
+- Other commands that a test starts with `FORKED_COMMAND`, and programs that it names with `forking`. It must not
+  suspend them, or look at their memory.
 
 A process starts in the ordinary way if a fork would differ from it: in another network or process namespace, or with
 other settings for Python or those libraries.
 """
 
+import contextlib
 import functools
 import gc
 import json
@@ -46,6 +48,7 @@ _HARMLESS_VARIABLES = (
 _SET_BY_LIBRARIES = ("TIKTOKEN_CACHE_DIR",)
 _JOINED_NAMESPACES = ("user", "mnt")
 """A fork joins these of its proxy, in this order. So it sees the small disks that tests mount."""
+_PASSED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MESSAGE_BYTES = 1 << 20
 
 
@@ -55,6 +58,11 @@ def forking(*programs):
     Name `seatrial` if its driver uses Cortex or litellm. It is then a fork of the server that has those too.
     """
     return {PROGRAMS: " ".join([TRAINER, *programs])}
+
+
+def supervisor_name(proxy_pid):
+    """Return the process name of the parent of this proxy's fork."""
+    return f"for-{proxy_pid}"
 
 
 def _program():
@@ -80,6 +88,7 @@ def become_proxy(server_name):
     kind, program = _program()
     first_folder = {"-m": os.getcwd(), "-c": "", "script": os.path.dirname(os.path.abspath(program))}[kind]
     request = {
+        "pid": os.getpid(),
         "context": _context(),
         "program": [kind, program],
         "argv": sys.argv,
@@ -103,10 +112,27 @@ def become_proxy(server_name):
                 os.close(namespace)
         if not is_accepted:
             return
-        status = int(server.recv(16) or 1)
+        for number in _PASSED_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda number, _frame: _pass_on(server, number))
+        status = _receive_status(server)
     if status < 0:
+        if -status in _PASSED_SIGNALS:
+            signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     os._exit(status)
+
+
+def _pass_on(server, signal_number):
+    with contextlib.suppress(OSError):  # The fork has just ended.
+        server.send(bytes([signal_number]))
+
+
+def _receive_status(server):
+    try:
+        return int(server.recv(16) or 1)
+    except ConnectionResetError:  # The supervisor has left a last signal unread. Its own message comes next.
+        return int(server.recv(16) or 1)
 
 
 def _serve(name, listener):
@@ -127,7 +153,7 @@ def _serve(name, listener):
             if not os.fork():
                 listener.close()
                 _join(files[3:])
-                _fork_and_supervise(proxy)
+                _fork_and_supervise(proxy, json.loads(message)["pid"])
                 return json.loads(message), files[:3], variables
         proxy.close()
         for file in files:
@@ -161,8 +187,8 @@ def _join(namespaces):
         os.close(namespace)
 
 
-def _fork_and_supervise(proxy):
-    """Return in a fork. This process tells the proxy the fork's exit status, or kills it if the proxy dies first."""
+def _fork_and_supervise(proxy, proxy_pid):
+    """Return in a fork. This process gives the fork the proxy's signals, and the proxy the fork's exit status."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     has_exited, held_by_fork = os.pipe()
     try:
@@ -175,11 +201,25 @@ def _fork_and_supervise(proxy):
         return
     try:
         os.close(held_by_fork)
-        if has_exited not in select.select([proxy, has_exited], [], [])[0]:
-            os.kill(fork, signal.SIGKILL)
+        with open("/proc/self/comm", "w") as name:
+            name.write(supervisor_name(proxy_pid))
+        while has_exited not in select.select([proxy, has_exited], [], [])[0]:
+            number = _next_signal(proxy)
+            os.kill(fork, number)
+            if number == signal.SIGKILL:
+                break
         proxy.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
     finally:
         os._exit(1)
+
+
+def _next_signal(proxy):
+    """Return the signal that the proxy has passed on, or SIGKILL if the proxy has died."""
+    with contextlib.suppress(ConnectionResetError):
+        message = proxy.recv(1)
+        if message:
+            return message[0]
+    return signal.SIGKILL
 
 
 def _run(request, streams, variables):
