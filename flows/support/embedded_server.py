@@ -23,6 +23,11 @@ _START_SECONDS = 300
 """How long the server may take to start. Its first start on a machine also creates the database."""
 _SHUTDOWN_SECONDS = 5
 """How long the server may take to write its last events before it is ended by force."""
+_BATCHED_WRITES = {
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+}
+"""The server records the stages' states once a second. By default, each state takes a transaction of its own."""
 
 
 def server_log(home: Path) -> Path:
@@ -43,6 +48,7 @@ def embedded_server(variables: dict[str, str], home: Path, password: str, ui_por
     command = [sys.executable, "-P", "-m", __name__, str(listener.fileno()), str(password_path)]
     env = {
         **SWITCHES,
+        **_BATCHED_WRITES,
         **os.environ,
         **variables,
         "PREFECT_SERVER_API_AUTH_STRING": password,
@@ -158,7 +164,7 @@ def _serve(descriptor: int, password_path: Path, *, with_ui: bool) -> None:
         import uvicorn
         from prefect.server.api.server import create_app
 
-        app = create_app(ephemeral=not with_ui, final=True)
+        app = create_app(ephemeral=not with_ui)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1))
     listener = socket.socket(fileno=descriptor)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
