@@ -79,6 +79,10 @@ if [ "${1:-}" = lock ]; then
         pyproject.toml -o requirements.lock
 fi
 say "installing the Python packages of requirements.lock into .venv (about 6 GB)"
-"$uv" pip sync -q --python .venv/bin/python --compile-bytecode requirements.lock
+"$uv" pip sync -q --python .venv/bin/python requirements.lock
+# Compiling takes longer than installing. This leaves out over a quarter of the source, of which little is imported.
+# Some packages ship files that are not meant to compile.
+seldom_imported='/tests/|/transformers/models/(?!auto/)[^/]+/|/litellm/proxy/[^/]+/|/torch/testing/_internal/|/mypy/'
+(cd .venv/lib && ../bin/python -W ignore -m compileall -qq -j 0 -x "$seldom_imported" .) || true
 "$uv" pip install -q --python .venv/bin/python --no-deps -e .
 wanted >.venv/.installed
