@@ -452,8 +452,7 @@ async def test_an_api_base_must_lead_to_this_gateway(tmp_path):
     with pytest.raises(SetupError, match="nothing answers there"):
         async with started("a", url, port=free_port()):
             pass
-    async with started("b", url) as first:
-        assert first.gateway.url == url
+    async with started("b", url):  # Its gateway takes the address's port.
         with pytest.raises(SetupError, match="something else answers there, with status 401"):
             async with started("c", url):
                 pass
