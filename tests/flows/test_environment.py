@@ -67,27 +67,23 @@ def test_importing_changes_nothing_and_calls_nobody(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("module", ["mini_swe_agent", "openhands.agent", "openhands.tools"])
-def test_nor_does_importing_an_agent(module):
-    run_isolated(f"import seatrial.agents.{module}", env=os.environ)
+def test_nor_does_importing_an_agent_which_prints_nothing_either(module):
+    assert run_isolated(f"import seatrial.agents.{module}", env=os.environ) == ""
 
 
 @pytest.mark.slow
 def test_a_run_has_the_switches_and_the_caller_gets_its_environment_back(light_job, tmp_path, shared_server, api):
+    """The run has a secret, and an agent that uses litellm. Both set variables."""
     from prefect.blocks.system import Secret
 
     Secret(value="a value of some length").save("for-the-run", overwrite=True)
-    run_isolated(TRAIN, light_job, tmp_path, *ONE_ROLLOUT, "run.secrets={A_TOKEN: for-the-run}", env=shared_server)
-
-
-@pytest.mark.slow
-def test_so_it_does_after_an_agent_that_uses_litellm(light_job, tmp_path, shared_server):
     config = json.loads(light_job.read_text())
     config["agent"] = {"name": "terminus-2"}
     config["data"] = {"train": str(light_job.parent / "train"), "eval": str(light_job.parent / "eval")}
     config["rollout"] |= {"max_context": 32000, "max_turns": 1}
     job = tmp_path / "job.json"
     job.write_text(json.dumps(config))
-    run_isolated(TRAIN, job, tmp_path, *ONE_ROLLOUT, env=shared_server)
+    run_isolated(TRAIN, job, tmp_path, *ONE_ROLLOUT, "run.secrets={A_TOKEN: for-the-run}", env=shared_server)
 
 
 def test_a_run_keeps_its_variables_when_an_earlier_one_ends():

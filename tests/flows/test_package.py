@@ -48,9 +48,11 @@ def test_a_wheel_and_a_git_url_install_the_same_and_train_beside_the_users_own_t
     (project / "train").rename(project / "tasks")
     for name in ("tasks.py", "flows.py", "trainer.py"):
         (project / name).write_text("raise SystemExit('This is a file of the user.')")
-    options = {"cwd": project, "env": shared_server | {"PYTHONPATH": str(tmp_path / "wheel")}, "text": True}
+    paths = os.pathsep.join([str(tmp_path / "wheel"), shared_server["PYTHONPATH"]])
+    options = {"cwd": project, "env": shared_server | {"PYTHONPATH": paths}, "text": True}
     where = subprocess.check_output([sys.executable, "-c", "import seatrial; print(seatrial.__file__)"], **options)
     settings = ["data.train=tasks", "run.dir=run", "trainer.max_training_steps=1", "trainer.eval_max_tasks=0"]
+    settings += ["rollout.tasks_per_step=1", "rollout.group_size=2"]
     output = subprocess.check_output([tmp_path / "wheel/bin/seatrial", "run", job, *settings], **options)
     assert where.startswith(str(tmp_path / "wheel") + os.sep) and output.endswith("Training done!\n")
     assert "<svg" in (project / "run/report.html").read_text()

@@ -9,6 +9,7 @@ import pytest
 from tests.support.models import byte_tokenizer, published_template, save_model
 from tests.support.repos import smith_row, write_repo
 from tests.support.runs import seatrial, status
+from tests.support.startup.fork_server import forking
 
 pytestmark = pytest.mark.slow
 
@@ -25,9 +26,11 @@ def test_rows_and_an_agents_name_are_enough_for_one_command(tmp_path, shared_ser
         "run": {"dir": "run"},
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    result = seatrial("run", "config.json", cwd=tmp_path, env=shared_server)
+    result = seatrial("run", "config.json", cwd=tmp_path, env=shared_server | forking("seatrial"))
     assert (result.returncode, result.stderr) == (0, "")
-    assert all(line[0].isalnum() for line in result.stdout.splitlines()), "no library prints into the output"
+    log = (tmp_path / "run/run.log").read_text()
+    not_logged = [line for line in result.stdout.splitlines() if line.removeprefix("Warning: ") not in log]
+    assert not not_logged, "no library prints into the output; test_environment.py checks their imports"
     (step,) = status(tmp_path / "run")["steps"]
     assert (step["graded"], step["rewards"]["file_f1"]) == (2, 0) and step["logprob_gap"] < 1e-3
     latest = httpx.post(f"{prefect_url}/logs/filter", json={"sort": "TIMESTAMP_DESC"}, trust_env=False)

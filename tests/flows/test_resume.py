@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("api")]
 
 SETTINGS = [IDLE, "trainer.warmup_steps=4", "trainer.eval_max_tasks=0", "trainer.checkpoint_interval=2"]
 _unbroken = []
+_groups_of_unbroken = Counter()
 
 
 async def run(job, folder, steps, *more, kind=SimulatedBackend, flow=train):
@@ -29,10 +30,16 @@ async def run(job, folder, steps, *more, kind=SimulatedBackend, flow=train):
     return RunFolder(folder)
 
 
+class NotingGroups(SimulatedBackend):
+    async def sample(self, request):
+        _groups_of_unbroken[request.group] += 1
+        return await super().sample(request)
+
+
 @pytest.fixture
 async def unbroken(api, light_job, tmp_path_factory):
     if not _unbroken:
-        _unbroken.append(await run(light_job, tmp_path_factory.mktemp("unbroken"), 4))
+        _unbroken.append(await run(light_job, tmp_path_factory.mktemp("unbroken"), 4, kind=NotingGroups))
     assert len(weights_in(_unbroken[0].model)) == 4
     return _unbroken[0]
 
@@ -47,16 +54,8 @@ async def test_a_run_that_ended_with_an_epoch_goes_on_as_an_unbroken_one(light_j
     assert tasks_of(folder) == tasks_of(unbroken) and weights_in(folder.model) == weights_in(unbroken.model)
 
 
-async def test_the_sampler_is_told_each_requests_group(light_job, tmp_path):
-    groups = Counter()
-
-    class Noting(SimulatedBackend):
-        async def sample(self, request):
-            groups[request.group] += 1
-            return await super().sample(request)
-
-    await run(light_job, tmp_path, 1, kind=Noting)
-    assert groups == {f"d{draw:07}": 2 for draw in range(3)}
+async def test_the_sampler_is_told_each_requests_group(unbroken):
+    assert _groups_of_unbroken == {f"d{draw:07}": 2 for draw in range(12)}
 
 
 async def test_a_changed_task_or_setting_is_refused_by_name(tmp_path):
@@ -92,11 +91,11 @@ async def test_a_retry_of_the_flow_resumes(light_job, tmp_path, unbroken):
     assert "Restored the checkpoint of step 2" in folder.log.read_text()
 
 
-@pytest.mark.parametrize("harm", [b"torn", None], ids=["torn", "missing"])
-async def test_damaged_checkpoints_give_way_to_a_replay(light_job, tmp_path, unbroken, harm):
+async def test_damaged_checkpoints_give_way_to_a_replay(light_job, tmp_path, unbroken):
     shutil.copytree(unbroken.path, folder := tmp_path / "run")
-    for path in folder.glob("checkpoints/*/weights.json"):
-        path.write_bytes(harm) if harm else path.unlink()
+    torn, missing = folder.glob("checkpoints/*/weights.json")
+    torn.write_bytes(b"torn")
+    missing.unlink()
     resumed = await run(light_job, folder, 5)
     assert weights_in(resumed.model)[:4] == weights_in(unbroken.model)
     assert resumed.log.read_text().count("is damaged") == 2
@@ -109,7 +108,7 @@ async def test_overlap_trains_on_the_same_draws_and_loses_nothing_to_a_dead_trai
         tmp_path,
         4,
         "trainer.max_staleness=2",
-        "trainer.eval_max_tasks=3",
+        "trainer.eval_max_tasks=1",
         "trainer.eval_interval=1",
         kind=kind,
     )

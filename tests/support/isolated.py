@@ -2,6 +2,7 @@
 
 import os
 import pty
+import select
 import subprocess
 import sys
 
@@ -36,7 +37,7 @@ assert not changed, changed
 
 
 def run_isolated(code, *arguments, env):
-    """Fails if `code` does, tries to call another machine, or leaves the environment changed."""
+    """Returns what `code` prints. Fails if it does, tries to call another machine, or changes the environment."""
     unset = {*SWITCHES, "AWS_EC2_METADATA_DISABLED", "CI", "GITHUB_ACTIONS"}
     # A proxy on loopback would lead past the guard.
     env = {name: value for name, value in env.items() if name not in unset and not name.lower().endswith("_proxy")}
@@ -44,7 +45,10 @@ def run_isolated(code, *arguments, env):
     ours, terminal = pty.openpty()  # Prefect calls home only from a terminal.
     try:
         result = subprocess.run(command, stdout=terminal, stderr=subprocess.PIPE, text=True, env=env, cwd=ROOT)
+        has_output = select.select([ours], [], [], 0)[0]
+        output = os.read(ours, 4096).decode(errors="replace") if has_output else ""
     finally:
         os.close(ours)
         os.close(terminal)
     assert result.returncode == 0, result.stderr
+    return output + result.stderr
