@@ -1,5 +1,6 @@
 """Collecting batches when tasks break or give no signal."""
 
+import asyncio
 import logging
 from dataclasses import replace
 
@@ -126,3 +127,38 @@ async def test_an_episode_that_a_later_round_retries_gets_its_advantage(tmp_path
     await BatchCollector(config, store, RetryingPool(), selector, AdvantageEstimator("grpo", scale=False)).collect(1)
     signal = {name: advantage for name, advantage in store.batch(1).advantages.items() if advantage}
     assert signal == {"d0000000-m00-a1": -0.5, "d0000000-m01-a2": 0.5}
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+async def test_a_group_goes_on_without_waiting_for_the_probe_of_another(tmp_path, staleness):
+    """The first draw's probe agrees. It cannot end until the second draw, of this step or the next, has all members."""
+    for name in ("task-a", "task-b"):
+        write_task(tmp_path / "tasks" / name, instruction=name)
+    steps = 1 + staleness
+    config = make_config(
+        tmp_path / "run",
+        data={"train": str(tmp_path / "tasks"), "eval_fraction": 0},
+        rollout={"curriculum": True, "tasks_per_step": 2 // steps, "max_tasks_per_step": 2 // steps, "group_size": 3},
+        trainer={"max_staleness": staleness, "max_training_steps": steps},
+        agent={"kwargs": {"finish": "."}},
+    )
+    replies = ["true", "true", "touch done"]
+    second_is_whole = asyncio.Event()
+
+    async def reply(prompt, _):
+        if first.task.name in prompt:
+            await asyncio.wait_for(second_is_whole.wait(), 60)
+            return "true"
+        if len(replies) == 1:
+            second_is_whole.set()
+        return replies.pop()
+
+    async with scripted_run(config, scripted_model(reply)) as run:
+        selector = TaskSelector(run.store, run.tasks, config.run.seed, staleness, curriculum=True)
+        (first,) = selector.draws(1, 1)
+        batches = BatchCollector(config, run.store, run.pool, selector, AdvantageEstimator("grpo", scale=True))
+        for step in range(1, steps + 1):
+            await batches.collect(step)
+        groups = [group for batch in run.store.batches() for group in batch.groups]
+        rewards = [sorted(run.store.episode(name).outcome.reward for name in group) for group in groups]
+        assert rewards == [[0, 0], [0, 0, 1]] and len(run.store.episode_ids()) == 5

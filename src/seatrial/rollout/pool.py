@@ -4,8 +4,8 @@ import asyncio
 import hashlib
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 from seatrial.base.errors import TransientError
@@ -37,6 +37,15 @@ _HALT_SECONDS = 6
 def seed_for(*parts: object) -> int:
     """A seed that depends on nothing but `parts`."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:6])
+
+
+@dataclass(frozen=True)
+class FollowUp:
+    """Rollouts that start once those in `after` have ended, unless `is_needless` says so of those episodes."""
+
+    after: Sequence[Rollout]
+    rollouts: Sequence[Rollout]
+    is_needless: Callable[[Sequence[Episode]], bool]
 
 
 class RolloutPool:
@@ -102,17 +111,19 @@ class RolloutPool:
         label: str,
         *,
         ahead: Sequence[Rollout] = (),
+        follow_ups: Sequence[FollowUp] = (),
         oldest: int = 0,
         excused_tasks: int = 0,
     ) -> list[list[Episode]]:
         """Returns the last attempt of each rollout in `groups`. It runs only those that the run folder lacks.
 
-        The rollouts in `ahead` take the sandboxes that are left, and go on after this returns. An episode from weights
-        older than version `oldest` is dropped for a new attempt. Up to `excused_tasks` tasks may fail in all their
-        rollouts without ending the run.
+        The rollouts in `ahead` take the sandboxes that are left, and go on after this returns. So do `follow_ups`, each
+        of which waits for rollouts of `groups` or `ahead`. An episode from weights older than version `oldest` is
+        dropped for a new attempt. Up to `excused_tasks` tasks may fail in all their rollouts without ending the run.
         """
         rollouts = [rollout for group in groups for rollout in group]
         await self._launch(rollouts, ahead, oldest, excused_tasks)
+        await self._launch_follow_ups(follow_ups)
         try:
             with Progress(label, len(rollouts)) as progress:
                 for finished in asyncio.as_completed([self._tasks[rollout.name] for rollout in rollouts]):
@@ -165,6 +176,31 @@ class RolloutPool:
                 rollout, recorded.get(rollout.name), is_stale=rollout.name in stale, retry=rollout.name in errored
             )
             self._tasks[rollout.name] = asyncio.create_task(work)
+
+    async def _launch_follow_ups(self, follow_ups: Sequence[FollowUp]) -> None:
+        """Creates a task for each of their rollouts that has neither a task nor a recorded attempt."""
+        new = [rollout for each in follow_ups for rollout in each.rollouts if rollout.name not in self._tasks]
+        if not new:
+            return
+        recorded = await asyncio.to_thread(self._last_attempts, new)
+        to_start = {rollout.name for rollout in new} - set(recorded)
+        for follow_up in follow_ups:
+            earlier = [self._tasks[rollout.name] for rollout in follow_up.after]
+            for rollout in follow_up.rollouts:
+                if rollout.name in to_start:
+                    work = self._finish_after(earlier, follow_up.is_needless, rollout)
+                    self._tasks[rollout.name] = asyncio.create_task(work)
+
+    async def _finish_after(
+        self, earlier: list[asyncio.Task[Episode]], is_needless: Callable[[Sequence[Episode]], bool], rollout: Rollout
+    ) -> Episode:
+        """A rollout that turns out to be needless is cancelled, and leaves no trace."""
+        await asyncio.wait(earlier)
+        has_failed = any(task.cancelled() or task.exception() for task in earlier)
+        if has_failed or is_needless([task.result() for task in earlier]):
+            del self._tasks[rollout.name]
+            raise asyncio.CancelledError
+        return await self._finish(rollout, None, is_stale=False, retry=False)
 
     def _last_attempts(self, rollouts: Sequence[Rollout]) -> dict[str, Episode]:
         found = {rollout.name: self._store.last_attempt(rollout.name) for rollout in rollouts}

@@ -8,7 +8,7 @@ from seatrial.base.errors import SeatrialError
 from seatrial.config import Config
 from seatrial.reporting.metrics import has_signal
 from seatrial.rollout.attempts import Rollout
-from seatrial.rollout.pool import RolloutPool, seed_for
+from seatrial.rollout.pool import FollowUp, RolloutPool, seed_for
 from seatrial.runs.advantages import episode_advantages
 from seatrial.runs.episodes import Episode
 from seatrial.runs.records import TEACHER, BatchRecord, GroupResult
@@ -35,6 +35,7 @@ class BatchCollector:
 
     A step takes the next draws in their order. Taking the first to finish would favour short episodes.
     It works in rounds. Each round's rewards decide which groups get their other members, and how many more are drawn.
+    Those members do not wait for the next round: the pool starts them as soon as their own group's probe has ended.
     """
 
     def __init__(
@@ -105,23 +106,30 @@ class BatchCollector:
         version = self._store.first_version() + step - 1
         oldest = version - self._trainer.max_staleness
         self._prefix_turns = await asyncio.to_thread(self._read_prefixes, [*wanted, *ahead])
-        rollouts_ahead = []
+        whole_groups = [self._rollouts_of(draw, oldest) for draw in wanted]
         for place, draw in enumerate(ahead):
             steps_later = 1 + place // self._rollout.tasks_per_step
-            rollouts_ahead += self._rollouts_of(draw, self._rollout.first_members, oldest + steps_later)
+            whole_groups.append(self._rollouts_of(draw, oldest + steps_later))
+        first = self._rollout.first_members
+        all_sizes = [*sizes, *[first] * len(ahead)]
+        follow_ups = []
+        for group, size in zip(whole_groups, all_sizes, strict=True):
+            if size < len(group):
+                follow_ups.append(FollowUp(group[:size], group[size:], probe_agrees))
         groups = await self._pool.collect(
-            [self._rollouts_of(draw, size, oldest) for draw, size in zip(wanted, sizes, strict=True)],
+            [group[:size] for group, size in zip(whole_groups[:count], sizes, strict=True)],
             f"step {step}/{last_step}",
-            ahead=rollouts_ahead,
+            ahead=[rollout for group in whole_groups[count:] for rollout in group[:first]],
+            follow_ups=follow_ups,
             oldest=oldest,
             excused_tasks=self._excused_tasks(step, draws_so_far=wanted[-1].number + 1),
         )
         return wanted, groups
 
-    def _rollouts_of(self, draw: Draw, size: int, oldest_version: int) -> list[Rollout]:
+    def _rollouts_of(self, draw: Draw, oldest_version: int) -> list[Rollout]:
         rollouts = []
         prefix = self._prefix_turns[draw.number]
-        for member in range(size):
+        for member in range(self._rollout.group_size):
             name = f"d{draw.number:07}-m{member:02}"
             seed = seed_for(self._seed, draw.number, member)
             rollouts.append(
