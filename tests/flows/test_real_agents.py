@@ -27,7 +27,8 @@ def test_rows_and_an_agents_name_are_enough_for_one_command(tmp_path, shared_ser
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
     result = seatrial("run", "config.json", cwd=tmp_path, env=shared_server | forking("seatrial"))
-    assert (result.returncode, result.stderr) == (0, "")
+    errors = result.stderr.partition("nanobind: leaked")[0]  # A fork reports its frozen Triton objects at exit.
+    assert (result.returncode, errors) == (0, "")
     log = (tmp_path / "run/run.log").read_text()
     not_logged = [line for line in result.stdout.splitlines() if line.removeprefix("Warning: ") not in log]
     assert not not_logged, "no library prints into the output; test_environment.py checks their imports"
