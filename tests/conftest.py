@@ -93,5 +93,5 @@ def private_home(tmp_path_factory):
 
 @pytest.fixture
 def ordinary_trainers(monkeypatch):
-    """For the tests of the trainer's process itself, which suspend it for example. Their trainers are no forks."""
+    """For the tests of what the trainer's process imports. Their trainers are no forks."""
     monkeypatch.delenv(fork_server.PROGRAMS, raising=False)

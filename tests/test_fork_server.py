@@ -27,6 +27,7 @@ def test_a_process_with_a_trainers_variables_is_a_fork_unless_it_would_differ():
 
 
 def test_a_command_is_a_fork_that_has_prefect_and_no_torch():
+    """Its server imports the command line and the flows. So this also shows that the driver imports no torch."""
     assert starts_with("prefect", os.environ | FORKED_COMMAND)
     assert not starts_with("torch", os.environ | FORKED_COMMAND)
 

@@ -7,10 +7,10 @@ it passes on SIGINT, SIGTERM and SIGHUP, it exits with the fork's status, and th
 
 These are forks:
 
-- Trainers, but for those of the tests that are about that process; see conftest.py.
+- Trainers, but for those of the tests that are about their imports; see conftest.py.
 - The `seatrial` commands that a test runs to their end, with `runs.seatrial` or `Shell.run`.
-- Other commands that a test starts with `FORKED_COMMAND`, and programs that it names with `forking`. It must not
-  suspend them, or look at their memory.
+- Other commands that a test starts with `FORKED_COMMAND`, and programs that it names with `forking`. To suspend one
+  or to look at its memory, a test takes `processes.working_process`.
 
 A process starts in the ordinary way if a fork would differ from it: in another network or process namespace, or with
 other settings for Python or those libraries.
@@ -195,14 +195,14 @@ def _fork_and_supervise(proxy, proxy_pid):
         proxy.send(b".")
     except OSError:
         os._exit(1)
+    usual_name = _rename(supervisor_name(proxy_pid))
     fork = os.fork()
     if not fork:
+        _rename(usual_name)
         proxy.close()
         return
     try:
         os.close(held_by_fork)
-        with open("/proc/self/comm", "w") as name:
-            name.write(supervisor_name(proxy_pid))
         while has_exited not in select.select([proxy, has_exited], [], [])[0]:
             number = _next_signal(proxy)
             os.kill(fork, number)
@@ -211,6 +211,15 @@ def _fork_and_supervise(proxy, proxy_pid):
         proxy.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
     finally:
         os._exit(1)
+
+
+def _rename(name):
+    """Give this process a new name, and return its old one."""
+    with open("/proc/self/comm") as file:
+        old_name = file.read().strip()
+    with open("/proc/self/comm", "w") as file:
+        file.write(name)
+    return old_name
 
 
 def _next_signal(proxy):

@@ -20,8 +20,8 @@ from seatrial.trainer.backends.machine import wait_for_gpus
 from seatrial.trainer.config import ModelConfig, TrainerConfig
 from seatrial.trainer.model.saving import save_weights
 from seatrial.trainer.protocols import Example, SampleRequest
-from tests.support.processes import gone, trainer_of
-from tests.support.startup.fork_server import PROGRAMS, TRAINER, forking
+from tests.support.processes import gone, trainer_of, working_process
+from tests.support.startup.fork_server import forking
 from tests.support.training import batch, learner, plain_model, relative_error, turn, weights_of
 
 EXAMPLES = [Example((turn([1, 2, index], range(10, 20)),), index - 3.5) for index in range(8)]
@@ -58,15 +58,16 @@ def test_an_episode_that_does_not_fit_is_named(model_folder):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("ordinary_trainers")
-async def test_hangs_and_kills_are_healed_and_long_work_is_left_alone(model_folder, tmp_path, caplog, monkeypatch):
+async def test_hangs_and_kills_are_healed_and_long_work_is_left_alone(model_folder, tmp_path, caplog):
+    # The fork server imports torch for its first fork, which would count as a stall.
+    subprocess.run([sys.executable, "-c", "pass"], env=os.environ | forking("-c"), check=True)
     config = TrainerConfig(device="cpu", stall_seconds=4)
     backend = TorchBackend(TorchSpec(ModelConfig(name=model_folder()), config, 0, 10**6), tmp_path / "log")
     try:
         await backend.start()
         endless = asyncio.create_task(backend.sample(SampleRequest((1,), 900_000, 1.0, 0)))
         assert not (await asyncio.wait([endless], timeout=5))[0]
-        process = trainer_of(psutil.Process())
+        process = working_process(trainer_of(psutil.Process()))
         process.suspend()
         with pytest.raises(TransientError, match="sampler made no progress for 4 s"):
             await endless
@@ -74,12 +75,11 @@ async def test_hangs_and_kills_are_healed_and_long_work_is_left_alone(model_fold
 
         await backend.start()
         update = asyncio.create_task(backend.update(batch(EXAMPLES * 100)))
-        trainer_of(psutil.Process()).kill()
+        working_process(trainer_of(psutil.Process())).kill()
         with pytest.raises(TransientError, match="status -9"):
             await update
         assert "micro_batch_tokens=41" in caplog.text
 
-        monkeypatch.setenv(PROGRAMS, TRAINER)  # The last trainer gets no signal from the test, so a fork will do.
         await backend.start()
         assert (await backend.update(batch(EXAMPLES)))["tokens_computed"] == 2 + 8 * 10
         # The process lives and reports, but its main thread waits for ever.

@@ -1,7 +1,5 @@
 import asyncio
 import os
-import subprocess
-import sys
 
 import psutil
 import pytest
@@ -11,13 +9,12 @@ from seatrial.trainer.backends.local.backend import TorchBackend
 from seatrial.trainer.backends.local.messages import TorchSpec
 from seatrial.trainer.config import ModelConfig, TrainerConfig
 from seatrial.trainer.protocols import Example, SampleRequest
-from tests.support.processes import gone, trainer_of
+from tests.support.processes import gone, trainer_of, working_process
 from tests.support.training import batch, plain_logprobs, plain_model
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.usefixtures("ordinary_trainers")
 async def test_a_killed_trainer_is_a_transient_fault_and_restores(model_folder, tmp_path):
     spec = TorchSpec(ModelConfig(name=model_folder()), TrainerConfig(device="cpu"), seed=0, context_tokens=60_000)
     backend, request = TorchBackend(spec, tmp_path / "log"), SampleRequest((1, 2, 3), 6, 1.0, 0)
@@ -37,7 +34,7 @@ async def test_a_killed_trainer_is_a_transient_fault_and_restores(model_folder, 
         await backend.restore(tmp_path / "checkpoint")
         await backend.sync()
         assert await backend.sampler.sample(request) == trained and trained.version == 1
-        process = trainer_of(psutil.Process())
+        process = working_process(trainer_of(psutil.Process()))
     finally:
         await backend.close()
     assert gone([process])
@@ -97,8 +94,3 @@ async def test_a_worker_without_pydantic_trains_a_loss_from_the_working_director
         await backend.close()
     assert metrics["loss"] == pytest.approx(-2 * sum(sampled.logprobs) / len(sampled.logprobs), rel=1e-4)
     assert plain_logprobs(plain_model(tmp_path / "model"), [sampled]).sum() > sum(sampled.logprobs)
-
-
-def test_the_driver_imports_no_torch():
-    code = "import sys, seatrial.flows.run, seatrial.cli; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
