@@ -114,7 +114,8 @@ class MadeUpRun:
             mean = statistics.fmean(rewards.values())
             advantages |= {name: reward - mean for name, reward in rewards.items()}
         batch = BatchRecord(step, [[each.id for each in group] for group in groups], advantages, 1e-6, draws.stop, 90)
-        self._record(f"batches/{step:06}.json", asdict(batch))
+        recorded = {name: value for name, value in asdict(batch).items() if value is not None}
+        self._record(f"batches/{step:06}.json", recorded)
         metrics = {"step": step, **step_metrics(groups), **group_metrics(groups, advantages, {}), "optimizer_steps": 1}
         self._record(f"steps/{step:06}.json", metrics | {"rollout_seconds": 90, "update_seconds": 30, "seconds": 120})
 

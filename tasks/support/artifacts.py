@@ -25,6 +25,7 @@ _DESCRIPTIONS = {
     "first-task": "The check of the first task",
     "tasks": "The verdicts on all tasks",
     "live-check": "The check of the trainer",
+    "outlook": "The run's cost, and its noise",
     "preview": "A few real rollouts",
     "janitor": "What dead runs had left",
 }

@@ -11,7 +11,6 @@ from typing import Any
 from prefect.events import emit_event
 
 from seatrial.base.text import printable
-from seatrial.reporting.comparison.paired import paired_difference
 from seatrial.rollout.outcomes import ADVICE_FOR_CAUSE
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.reading import MetricsRecord, tally
@@ -54,32 +53,20 @@ async def refresh(folder: RunFolder, total_steps: int) -> None:
 
 
 async def show_summary(folder: RunFolder, lines: Sequence[str]) -> None:
-    """Shows the closing lines of a training run, and compares its last held-out score with its first."""
+    """Shows a training run's first and last held-out score, and its closing lines, which compare the two."""
     async with optional_update("the summary artifact"):
-        blocks = [*_held_out_result(folder.evals()), from_log_lines(lines, folder.path)]
+        blocks = [*_score_table(folder.evals()), from_log_lines(lines, folder.path)]
         await _put(folder, [Artifact("summary", "markdown", "\n\n".join(blocks), "The result, and where the model is")])
 
 
-def _held_out_result(evals: Sequence[MetricsRecord]) -> list[str]:
-    """A sentence that says whether the score has changed by more than the noise, and a table of the two scores."""
+def _score_table(evals: Sequence[MetricsRecord]) -> list[str]:
+    """Returns one block of Markdown, or none if no evaluation has a score."""
     scored = [record for record in evals if record["avg_score"] is not None]
     if not scored:
         return []
-    first = scored[0]
-    last = scored[-1]
-    ends = {record["step"]: record for record in (first, last)}
+    ends = {record["step"]: record for record in (scored[0], scored[-1])}
     rows = [f"| {step} | {_score(record)} | {record['tasks']} |" for step, record in ends.items()]
-    table = "\n".join(["| step | held-out score ± standard error | tasks |", "|---|---|---|", *rows])
-    change = paired_difference(_rewards(first), _rewards(last))
-    if first is last or change is None:
-        return [table]
-    return [paragraph(change.sentence(f"step {first['step']}", f"step {last['step']}")), table]
-
-
-def _rewards(record: MetricsRecord) -> dict[str, list[float]]:
-    if "per_task" in record:
-        return {task["name"]: task["rewards"] for task in record["per_task"]}
-    return {name: [score] for name, score in record["scores"].items()}
+    return ["\n".join(["| step | held-out score ± standard error | tasks |", "|---|---|---|", *rows])]
 
 
 async def _put(folder: RunFolder, artifacts: Sequence[Artifact]) -> None:

@@ -111,10 +111,14 @@ def test_steps_may_lack_any_metric(tmp_path):
     assert "sampler_idle" in write_report(tmp_path).read_text()
 
 
-def test_a_new_metric_gets_a_chart_with_no_change_to_the_report(tmp_path):
-    Recorded(tmp_path).add_step([played(1.0)], my_metric=7, mine={"nested": 3})
-    captions = re.findall(r"<figcaption><span>(.*?)</span><b .*?>(.*?)</b>", write_report(tmp_path).read_text())
-    assert {("my_metric", "7"), ("mine.nested", "3")} <= set(captions)
+def test_a_new_metric_gets_a_chart_or_else_is_listed_as_a_constant(tmp_path):
+    run = Recorded(tmp_path)
+    run.add_step([played(1.0)], my_metric=6, level=5)
+    run.add_step([played(1.0)], my_metric=7, level=5, mine={"nested": 3})
+    page = page_of(run)
+    charts = dict(re.findall(r"<figcaption><span>(.*?)</span><b .*?>(.*?)</b>", page))
+    assert (charts["my_metric"], charts["mine.nested"]) == ("7", "3")
+    assert "level" not in charts and "<dt>level</dt><dd>5</dd>" in page
 
 
 def test_an_evaluation_alone_is_reported_in_its_side_folder_so_that_a_run_can_still_begin(tmp_path):

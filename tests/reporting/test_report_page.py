@@ -89,7 +89,7 @@ def test_the_controls_reach_other_members_groups_and_steps(chromium, report):
         assert texts(page, ".row-count") == ["0 tasks"]
 
         go(page, "#/constructor")
-        assert texts(page, "#held-out :is(b, p)") == ["2", "+1.5 since step 0"]
+        assert texts(page, "#held-out :is(b, p)") == ["2 ± 0", "+1.5 since step 0"]
         plot = page.locator("#reward .plot")
         plot.hover(position={"x": plot.bounding_box()["width"] - 5, "y": 50})
         assert exact_texts(plot, ".cursor span") == ["Step 2\nReward 1.3\nMoving mean 1.15\nHeld out 2 ± 0"]

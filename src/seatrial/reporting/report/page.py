@@ -97,14 +97,12 @@ def _metrics(history: History) -> dict[str, Any]:
     """Returns the template variables for the time, the tokens, the sources and the charts of metrics."""
     steps = history.steps()
     time = time_spent(history)
-    key_charts, other_charts = panels.metric_charts(steps)
     return {
         "time": time,
         "time_bars": panels.bars(time.seconds),
         "tokens": {kind: total(steps, f"tokens_{kind}") for kind in ("sampled", "trained", "computed", "in_rows")},
         "sources": sources.source_rows(steps, history.evals()),
-        "key_charts": key_charts,
-        "other_charts": other_charts,
+        "metrics": panels.metric_panels(steps),
     }
 
 

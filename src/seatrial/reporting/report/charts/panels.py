@@ -1,7 +1,7 @@
 """Computes the report's small metric charts, its bar charts, and the tooltips of its plots.
 
-Every number in a step's record gets a small chart, with no change here. To show a metric among the first charts, and
-under a title, add it to `KEY_METRICS`.
+Every number in a step's record is shown, with no change here: as a small chart, or in a list if it never changes. To
+show a metric among the first charts, and under a title, add it to `KEY_METRICS`.
 """
 
 from collections import defaultdict
@@ -20,7 +20,7 @@ KEY_METRICS = {
     "truncation_rate": "Share of turns cut short",
     "logprob_gap": "Log-probability gap",
 }
-"""The metrics whose charts are always visible, with their titles. The other charts are in a collapsed section."""
+"""The metrics whose charts come first, with their titles."""
 
 _MAX_OTHER_CHARTS = 60
 _MAX_POINTS = 100
@@ -49,16 +49,34 @@ class MetricChart:
     tooltips: Tooltips
 
 
-def metric_charts(steps: Sequence[MetricsRecord]) -> tuple[list[MetricChart], list[MetricChart]]:
-    """Returns the charts of the `KEY_METRICS`, and those of the other numbers that the steps recorded."""
+@dataclass(frozen=True)
+class MetricPanels:
+    """What the page shows of the numbers that the steps recorded."""
+
+    key_charts: list[MetricChart]
+    other_charts: list[MetricChart]
+    constants: dict[str, float]
+    """The other metrics that have one value at every step. Their charts would hide the few that say something."""
+
+
+def metric_panels(steps: Sequence[MetricsRecord]) -> MetricPanels:
     points: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for step in steps:
         for name, value in numbers(step).items():
             points[name].append((step["step"], value))
     key_charts = [metric_chart(title, points[name]) for name, title in KEY_METRICS.items() if name in points]
-    other_names = [name for name in sorted(points) if not _is_shown_elsewhere(name)]
-    other_charts = [metric_chart(name, points[name]) for name in other_names[:_MAX_OTHER_CHARTS]]
-    return key_charts, other_charts
+    constants = {}
+    varying = []
+    for name in sorted(points):
+        if _is_shown_elsewhere(name):
+            continue
+        values = [value for _, value in points[name]]
+        if values == [values[0]] * len(steps):
+            constants[name] = values[0]
+        else:
+            varying.append(name)
+    other_charts = [metric_chart(name, points[name]) for name in varying[:_MAX_OTHER_CHARTS]]
+    return MetricPanels(key_charts, other_charts, constants)
 
 
 def _is_shown_elsewhere(metric: str) -> bool:
