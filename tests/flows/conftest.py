@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 from seatrial.flows.support.server import prefect_api
-from tests.support.prefect_api import Api
+from tests.support.prefect_api import Api, with_new_home
 from tests.support.runs import write_job
 from tests.support.simulated import write_simulated_job
 
@@ -63,11 +63,7 @@ def prefect_url(private_home, empty_database):
 
 @pytest.fixture
 def new_home(prefect_url, empty_database, tmp_path):
-    """The environment of a command that starts a Prefect server of its own."""
-    home = tmp_path / "prefect-home"
-    home.mkdir()
-    shutil.copy(empty_database, home)
-    return {**os.environ, "PREFECT_HOME": str(home)}
+    return with_new_home(tmp_path, empty_database)
 
 
 @pytest.fixture(scope="package")

@@ -2,11 +2,8 @@
 
 import json
 import os
-import re
-import signal
 import stat
 import subprocess
-import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -99,40 +96,13 @@ def test_a_refused_login_to_the_users_own_server_is_named(url, password):
     relay.cut()
 
 
-def test_ui_keeps_a_password_that_the_user_has_chosen_and_ends_on_ctrl_c(new_home):
-    env = new_home | {"PREFECT_SERVER_API_AUTH_STRING": "me:my password"}
-    with psutil.Popen([*SEATRIAL, "ui", "--port", "0"], stdout=subprocess.PIPE, text=True, env=env) as ui:
-        try:
-            address = ui.stdout.readline().removeprefix("UI: ").strip()
-            with httpx.Client(base_url=address, trust_env=False, timeout=60) as client:
-                assert client.get("ui-settings").json()["api_url"] == "/api"
-                assert client.get("api/hello", auth=("me", "my password")).is_success
-                assert client.get("api/hello").status_code == 401
-            children = descendants(ui)
-        finally:
-            ui.send_signal(signal.SIGINT)
-    assert ui.returncode == 0 and gone(children)
-
-
-def test_serve_says_how_to_log_in_to_the_ui(light_job, tmp_path, new_home):
+def test_an_old_database_becomes_private_and_a_killed_command_leaves_no_password(new_home):
     home = Path(new_home["PREFECT_HOME"])
     (home / "prefect.db").chmod(0o644)
-    log = tmp_path / "log"
-    command = [*SEATRIAL, "serve", str(light_job), "--port", "0"]
-    with log.open("w") as output, psutil.Popen(command, stdout=output, stderr=output, env=new_home) as server:
+    with psutil.Popen([*SEATRIAL, "ui", "--port", "0"], stdout=subprocess.DEVNULL, env=new_home) as command:
         try:
-            assert eventually(lambda: "Log in" in log.read_text(), 180), log.read_text()
-            address = re.search(r"UI: (\S+)", log.read_text())[1]
-            file = Path(re.search(r"cat (\S+)", log.read_text())[1])
-            password = file.read_text()
-            assert password != os.environ["PREFECT_API_AUTH_STRING"] and password not in log.read_text()
-            assert not readable_by_others(home, "*.password", "prefect.db*", "*.log")
-
-            env = new_home | {"PREFECT_API_URL": f"{address}/api", "PREFECT_API_AUTH_STRING": password}
-            janitor = [sys.executable, "-m", "prefect", "deployment", "run", "seatrial-janitor/job", "--watch"]
-            result = subprocess.run(janitor, env=env, capture_output=True, text=True)
-            assert result.returncode == 0, result.stdout + result.stderr + log.read_text()
+            children = eventually(lambda: descendants(command, "embedded_server"), 180)
+            assert children and not readable_by_others(home, "*.password", "prefect.db*", "*.log")
         finally:
-            children = descendants(server)
-            server.kill()
-    assert eventually(lambda: not file.exists()) and not psutil.wait_procs(children, 60)[1]
+            command.kill()
+    assert gone(children) and not list(home.glob("*.password"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from prefect.settings import temporary_settings
 from seatrial.base.errors import SeatrialError, TransientError
 from seatrial.flows.run import train
 from seatrial.reporting.launches import read_launches
+from seatrial.reporting.report import write_report
 from seatrial.trainer.turns import Turn
 from tests.support.browser import browser, visit
 from tests.support.reports import after_move, follow, go, texts
@@ -194,6 +196,15 @@ def test_each_error_and_retry_has_its_cause(page):
     failed, completed = texts(page, "#launches tr")[1:]
     assert "failed" in failed and "The GPU fell off the bus." in failed and "completed" in completed
     assert "update stage: The trainer stalled." in failed
+
+
+def test_errors_and_retries_have_their_causes_though_no_episode_is_embedded(seen, run, tmp_path):
+    report = write_report(shutil.copytree(run[0], tmp_path / "run"), text_bytes=0)
+    with visit(seen.page.context.browser, f"{report.as_uri()}#/errors?cause=sampler") as bare:
+        assert sorted(texts(bare.page, "#causes a")) == ["no_reward", "sampler"]
+        follow(bare.page, "d0", bare.page.locator("#attempts"))
+        episode = texts(bare.page, ".episode")[0]
+        assert "first sample of training is lost" in episode and "text is not in this page" in episode
 
 
 def test_the_time_breakdown_covers_both_launches_and_has_no_remainder(page, run):

@@ -1,7 +1,5 @@
-"""Schedules, on Prefect's own server, worker and runner, and what their runs look like in Prefect's UI."""
+"""Schedules, on Prefect's own server, worker and runner. test_ui.py has what their runs look like."""
 
-import base64
-import json
 import os
 import re
 import shlex
@@ -18,27 +16,23 @@ import pytest
 from prefect.settings import temporary_settings
 from typer.testing import CliRunner
 
-from seatrial import SetupError, evaluate
+from seatrial import SetupError
 from seatrial.cli.app import app
-from seatrial.flows.evaluation import score
-from seatrial.flows.run import train
-from seatrial.reporting.status import run_status
 from seatrial.runs.processes import find_process
 from seatrial.runs.schedules.series import Series
-from seatrial.tasks.support.markdown import from_log_lines
 from tests.support.prefect_api import Api
-from tests.support.prefect_ui import forwarded_ui
 from tests.support.processes import descendants, eventually, gone
 from tests.support.runs import ROOT, SEATRIAL
-from tests.support.simulated import simulating, weights_in
+from tests.support.shell import Shell
+from tests.support.startup.fork_server import FORKED_COMMAND, PREFECT_HOOKS, forking
 
 pytestmark = pytest.mark.slow
 
 PREFECT = [sys.executable, "-m", "prefect"]
 OFTEN = "* * * * * */10"
-SMALL = ["rollout.group_size=2", "trainer.eval_before_train=false", "sandbox.type=my_sandbox:Held"]
+SMALL = ["rollout.tasks_per_step=1", "rollout.group_size=2", "sandbox.type=my_sandbox:Held"]
+SMALL += ["trainer.eval_before_train=false", "trainer.eval_max_tasks=1"]
 MARKUP = "*a* <b>b `c` [d](e) it's"
-UNTRUSTED = [MARKUP, "# ![a](b.png) <img src=c.png> </p> &amp; http://127.0.0.1/d", "```", "  ```\n  **e**", "| f |"]
 
 USERS_SANDBOX = """
 import asyncio
@@ -95,45 +89,6 @@ def invoke(*arguments):
         return CliRunner().invoke(app, list(map(str, arguments)))
 
 
-def name_and_tags(api, flow_run):
-    found = api.call("GET", f"flow_runs/{flow_run}")
-    return found["name"], set(found["tags"]) - {"auto-scheduled"}
-
-
-def artifacts(api, flow_run):
-    found = api.read("artifacts", flow_runs={"id": {"any_": [flow_run]}})
-    data = {each["key"].removeprefix("seatrial-"): each["data"] for each in found}
-    assert len(data) == len(found), "steps and retries update an artifact, and add none"
-    return data
-
-
-async def test_each_scheduled_run_has_a_folder_and_goes_on_from_the_last(light_job, tmp_path, api):
-    settings = [f"run.dir={tmp_path}", "run.continue_from=last", "trainer.max_training_steps=2", "run.keep_scheduled=1"]
-    settings += ["sandbox.type=tests.support.environments:Failing", "sandbox.kwargs={when: d0000000-m00}"]
-    with simulating() as backends:
-        folders = [await train(str(light_job), settings, scheduled=True)]
-        folders.append(await train.with_options(flow_run_name="mine")(str(light_job), settings, scheduled=True))
-        assert (await score(str(light_job), settings, checkpoint="best"))["step"] == 2
-    first, second = (series := Series(tmp_path)).runs()
-    assert [str(first.path), str(second.path)] == folders
-    assert weights_in(second.model)[:2] == weights_in(first.model) and second.batch(2).cursor == 12
-    assert series.best()["run"] == first.path.name and "The best model stays as it was" in second.log.read_text()
-    assert backends[0].waits == [360 * 60] and run_status(tmp_path)["dir"] == folders[1]
-    assert name_and_tags(api, second.header()["flow_run"])[0] == "mine"
-
-    data = artifacts(api, first.header()["flow_run"])
-    assert data["progress"] == 100 and "1 errored with ConnectionResetError" in data["errors"]
-    assert base64.b64decode(re.search(r"base64,(.*)\)", data["reward"])[1]) == first.graph.read_bytes()
-    assert [row["step"] for row in json.loads(data["steps"])] == [2, 1] and "best model so far" in data["summary"]
-    assert [row["step"] for row in json.loads(data["evaluation"])] == [2, 0]
-    assert data["summary"].startswith("<p>There is no clear difference between step 2 and step 0")
-    wanted = {"event": {"prefix": ["seatrial."]}, "resource": {"id": [f"seatrial.run.{first.id}"]}, "order": "ASC"}
-    assert eventually(lambda: api.read("events", filter=wanted)["total"] == 5)
-    events = api.read("events", filter=wanted)["events"]
-    assert [each["event"].split(".")[1] for each in events] == ["evaluation", "step", "step", "evaluation", "model"]
-    assert events[2]["payload"]["mean_reward"] == first.step(2)["mean_reward"] and events[4]["payload"]["best"]
-
-
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -147,89 +102,40 @@ def test_a_wrong_schedule_or_a_missing_server_is_named(light_job, arguments, wor
     assert isinstance(error, SetupError) and words in str(error)
 
 
-def test_serve_shows_its_runs_takes_them_with_it_and_says_what_resumes_them(job, project, new_home, shared_server):
-    command = [*SEATRIAL, "serve", str(job), *SMALL, "trainer.max_training_steps=2", "--name", "nightly"]
+def test_serve_starts_its_runs_takes_them_with_it_and_says_what_resumes_them(job, project, new_home, shared_server):
+    command = [*SEATRIAL, "serve", str(job), *SMALL, "trainer.max_training_steps=1", "--name", "nightly"]
     log = project / "log"
+    hold(project, draw=0)
     with running([*command, "--cron", OFTEN, "--port", "0"], log, env=new_home, cwd=project) as server:
         assert eventually(lambda: "Log in" in log.read_text(), 180), log.read_text()
         address = re.search(r"UI: (\S+)", log.read_text())[1]
         password = Path(re.search(r"cat (\S+)", log.read_text())[1]).read_text()
+        assert password != os.environ["PREFECT_API_AUTH_STRING"]
         api = Api(f"{address}/api".replace("://", f"://{password}@"))
-        deployment = api.call("GET", "deployments/name/seatrial-run/nightly")["id"]
-        assert eventually(lambda: list(project.glob("runs/*/scheduled/*/run.json")), 300), log.read_text()
-        api.call("POST", f"deployments/{deployment}/pause_deployment")
+        deployment = api.call("GET", "deployments/name/seatrial-janitor/nightly")["id"]
+        janitor = api.call("POST", f"deployments/{deployment}/create_flow_run", name="by hand")["id"]
+        assert eventually(lambda: api.has_ended(janitor) and (project / "held").exists(), 300), log.read_text()
+        assert api.state(janitor) == "COMPLETED", log.read_text()
+
         (run_dir,) = project.glob("runs/*")
-        (first,) = Series(run_dir).runs()
-        assert eventually(lambda: first.header().get("flow_run") and api.has_ended(first.header()["flow_run"]), 300)
-        assert first.state() == "completed" and api.state(first.header()["flow_run"]) == "COMPLETED", log.read_text()
-
-        with temporary_settings({"PREFECT_API_URL": f"{address}/api", "PREFECT_HOME": new_home["PREFECT_HOME"]}):
-            evaluate(job, [f"run.dir={run_dir}"], checkpoint="latest")
-        page = from_log_lines(UNTRUSTED)
-        api.call(
-            "POST",
-            "artifacts/",
-            key="seatrial-text",
-            type="markdown",
-            data=page,
-            flow_run_id=first.header()["flow_run"],
-        )
-        with forwarded_ui(address) as ui:
-            check_login(ui, password)
-            check_run_page(ui, first)
-
-        hold(project, draw=0)
-        api.call("POST", f"deployments/{deployment}/create_flow_run", name="by hand")
-        assert eventually((project / "held").exists, 300), log.read_text()
-        second = Series(run_dir).runs()[1]
-        folder_page = artifacts(api, second.header()["flow_run"])["folder"]
+        (folder,) = Series(run_dir).runs()
+        assert api.name_and_tags(folder.header()["flow_run"])[0] == f"train nightly/{folder.path.name[:15]}"
+        folder_page = api.artifacts(folder.header()["flow_run"])["folder"]
         children = descendants(server)
         server.send_signal(signal.SIGINT)
         assert server.wait(60) == 0 and gone(children), log.read_text()
-    assert second.state() == "stopped"
+    assert folder.state() == "stopped"
     files = [path for path in project.parent.rglob("*") if path.is_file()]
     assert not [path for path in files if password.encode() in path.read_bytes()]
 
-    assert "same command" not in log.read_text() + second.log.read_text()
+    assert "same command" not in log.read_text() + folder.log.read_text()
     advice = re.search(r"Stopped by .* while `seatrial serve` is running, or run this on \S+: (.*)", log.read_text())
-    assert advice and advice[0] in second.log.read_text(), log.read_text()
-    assert advice[1] in folder_page and shlex.join(["seatrial", "stop", str(second.path)]) in folder_page
+    assert advice and advice[0] in folder.log.read_text(), log.read_text()
+    assert advice[1] in folder_page and shlex.join(["seatrial", "stop", str(folder.path)]) in folder_page
     hold(project, draw=None)
-    env = shared_server | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    result = subprocess.run(advice[1], shell=True, cwd=project.parent, env=env, capture_output=True, text=True)
-    assert (second.state(), second.steps_done()) == ("completed", 2), result.stdout + result.stderr
-    assert len(Series(run_dir).runs()) == 2 and "best model" in result.stdout
-
-
-def check_login(ui, password):
-    ui.page.locator("input[type=password]").wait_for()
-    assert ui.page.request.post(f"{ui.address}/api/flow_runs/filter").status == 401
-    with ui.page.expect_response(lambda reply: reply.status == 401):
-        ui.log_in("seatrial:a guess")
-    assert not ui.page.get_by_role("link", name="Runs", exact=True).count()
-    ui.log_in(password)
-
-
-def check_run_page(ui, run):
-    name = f"nightly/{run.path.name[:15]}"
-    ui.page.get_by_role("link", name="Runs", exact=True).first.click()
-    ui.page.get_by_role("link", name=f"eval {name}@2", exact=True).wait_for()
-    ui.page.get_by_role("link", name=f"train {name}", exact=True).click()
-    lines = [line for line in ui.log(until="step 2/2") if line.startswith("step ")]
-    assert [line.split()[:3] for line in lines] == [["step", "1/2", "reward"], ["step", "2/2", "reward"]]
-    assert "run:nightly" in ui.page.inner_text("body")
-
-    with ui.artifact("reward") as content:
-        assert content.get_by_role("img").evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
-        assert "base64" not in ui.page.inner_text("body") and ui.fits(content, 400)
-    last = run.evals()[-1]
-    with ui.artifact("summary") as content:
-        assert f"{last['avg_score']:.3f} ± {last['standard_error']:.3f}" in content.inner_text()
-        paths = {each.strip() for each in content.locator("pre").all_inner_texts()}
-        assert {str(run.model), str(run.report), str(run.path.parent / "best")} <= paths and ui.fits(content, 400)
-    with ui.artifact("text") as content:
-        assert [each.rstrip("\n") for each in content.locator("p, pre").all_inner_texts()] == UNTRUSTED
-        assert not content.locator(":not(p, pre, pre > code)").count()
+    output = Shell(project.parent, shared_server).run(advice[1])
+    assert (folder.state(), folder.steps_done()) == ("completed", 1), output
+    assert len(Series(run_dir).runs()) == 1 and "best model" in output
 
 
 @pytest.mark.timeout(1200)
@@ -260,8 +166,8 @@ def test_on_a_worker_a_schedule_fires_a_cancel_releases_and_a_retry_resumes(job,
     api.call("POST", f"deployments/{deployment}/schedule", min_runs=1, max_runs=1)
     (flow_run,) = [each["id"] for each in api.read("flow_runs", deployments={"id": {"any_": [deployment]}})]
 
-    hold(project, draw=3)
-    env = shared_server | {"PREFECT_WORKER_QUERY_SECONDS": "2"}
+    hold(project, draw=1)
+    env = shared_server | forking(PREFECT_HOOKS) | {"PREFECT_WORKER_QUERY_SECONDS": "1"}
     with running([*PREFECT, "worker", "start", "--pool", "seatrial"], log, env=env):
         folder, processes = rolling_out()
         api.cancel(flow_run)
@@ -271,7 +177,7 @@ def test_on_a_worker_a_schedule_fires_a_cancel_releases_and_a_retry_resumes(job,
         # Until it has run the hooks, the worker would cancel a retry too.
         assert eventually(lambda: "Cancelled flow run" in log.read_text(), 120), history()
 
-        hold(project, draw=6)
+        hold(project, draw=2)
         api.retry(flow_run)
         folder, processes = rolling_out()
         processes[0].kill()
@@ -286,15 +192,16 @@ def test_on_a_worker_a_schedule_fires_a_cancel_releases_and_a_retry_resumes(job,
         eventually(lambda: api.has_ended(flow_run), 400)
     assert api.state(flow_run) == "COMPLETED", history()
     assert [step["step"] for step in folder.steps()] == [1, 2, 3] and len(series.runs()) == 1
-    assert written == {path: path.stat().st_mtime_ns for path in written} and len(folder.episode_ids()) == 3 * 6 + 3
+    assert written == {path: path.stat().st_mtime_ns for path in written} and len(folder.episode_ids()) == 3 * 2 + 1
     steps = api.steps(flow_run)
     assert not [each for each in steps if each["state_type"] == "RUNNING"]
     tags = {"run:nightly", f"model:{job.parent.name}/model"}
-    assert name_and_tags(api, flow_run) == (f"train nightly/{folder.path.name[:15]}", tags)
-    assert name_and_tags(api, steps[-1]["id"]) == ("step-3", tags) and artifacts(api, flow_run)["progress"] == 100
+    assert api.name_and_tags(flow_run) == (f"train nightly/{folder.path.name[:15]}", tags)
+    assert api.name_and_tags(steps[-1]["id"]) == ("step-3", tags) and api.artifacts(flow_run)["progress"] == 100
 
     shutil.copy(ROOT / "deployments/prefect.yaml", project)
-    subprocess.run([*PREFECT, "--no-prompt", "deploy", "--all"], env=env, cwd=project, check=True, capture_output=True)
+    command = [*PREFECT, "--no-prompt", "deploy", "--all"]
+    subprocess.run(command, env=env | FORKED_COMMAND, cwd=project, check=True, capture_output=True)
     assert {"train", "evaluate", "janitor"} < {each["name"] for each in api.read("deployments")}
 
 

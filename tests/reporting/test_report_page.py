@@ -1,6 +1,8 @@
 """The report of made-up records, in a real browser. tests/flows/test_report.py has that of a real run."""
 
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -111,6 +113,27 @@ def test_a_long_table_has_pages_and_a_missing_text_says_how_to_get_it(chromium, 
         assert CliRunner().invoke(app, command[1:]).exit_code == 0
         page.reload()
         assert (texts(page, ".episode mark"), seen.problems) == (["A"], [])
+
+
+def test_a_run_folder_of_format_1_has_every_view(chromium, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1/run", tmp_path / "run")
+    with visit(chromium, write_report(folder).as_uri()) as seen:
+        page = seen.page
+        assert "from 0.000 at step 0 to 1.000 at step 3" in texts(page, "#opening p")[0]
+        assert texts(page, "#time .label") == ["Rollouts", "Evaluation", "Updates", "Weight sync"]
+        follow(page, "red0", page.locator("#newly-passing"))
+        assert (texts(page, ".episode h3"), texts(page, ".episode mark")) == (["Before0", "After1"], ["?", ">red;"])
+        expected = {
+            "Tasks": "3 tasks",
+            "Episodes": "Trained, advantage +",
+            "Errors": "No rollout errored, and none was retried.",
+            "Metrics": "Entropy",
+            "Settings": "trainer.learning_rate",
+        }
+        for view, words in expected.items():
+            follow(page, view)
+            assert words in texts(page, ".view")[0]
+        assert not seen.problems
 
 
 def test_hostile_text_stays_text_and_no_request_leaves_the_page(chromium, tmp_path):

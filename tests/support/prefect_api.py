@@ -1,6 +1,17 @@
 """Prefect's REST API, called as its UI calls it."""
 
+import os
+import shutil
+
 import httpx
+
+
+def with_new_home(folder, empty_database):
+    """The environment of a command that starts a Prefect server of its own."""
+    home = folder / "prefect-home"
+    home.mkdir()
+    shutil.copy(empty_database, home)
+    return {**os.environ, "PREFECT_HOME": str(home)}
 
 
 class Api:
@@ -33,6 +44,16 @@ class Api:
 
     def steps(self, flow_run):
         return self.read("flow_runs", flow_runs={"parent_flow_run_id": {"any_": [flow_run]}}, sort="START_TIME_ASC")
+
+    def name_and_tags(self, flow_run):
+        found = self.call("GET", f"flow_runs/{flow_run}")
+        return found["name"], set(found["tags"]) - {"auto-scheduled"}
+
+    def artifacts(self, flow_run):
+        found = self.read("artifacts", flow_runs={"id": {"any_": [flow_run]}})
+        data = {each["key"].removeprefix("seatrial-"): each["data"] for each in found}
+        assert len(data) == len(found), "steps and retries update an artifact, and add none"
+        return data
 
     def cancel(self, flow_run):
         self.call("POST", f"flow_runs/{flow_run}/set_state", state={"type": "CANCELLING"}, force=False)

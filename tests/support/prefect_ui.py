@@ -3,7 +3,7 @@
 import re
 from contextlib import contextmanager
 
-from tests.support.browser import browser, visit
+from tests.support.browser import visit
 from tests.support.outages import Relay
 from tests.support.processes import eventually
 
@@ -56,7 +56,7 @@ def _without_timeline(route):
 
 
 @contextmanager
-def forwarded_ui(address, **options):
+def forwarded_ui(chromium, address):
     """Opens the UI through a relay on another port. A request to anywhere else is refused, and fails the test."""
     relay = Relay(address)
     strays = []
@@ -66,7 +66,7 @@ def forwarded_ui(address, **options):
         route.abort()
 
     try:
-        with browser() as chromium, visit(chromium, "about:blank", reduced_motion="reduce", **options) as seen:
+        with visit(chromium, "about:blank", reduced_motion="reduce") as seen:
             seen.page.context.route(re.compile(f"^(?!{re.escape(relay.url)}/)"), refuse)
             # The timeline above the tabs is drawn with WebGL. With no GPU, that takes more CPU than all the rest.
             seen.page.context.route(f"{relay.url}/**/flow-run-graph-*.js", _without_timeline)
