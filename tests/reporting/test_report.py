@@ -153,6 +153,12 @@ def test_the_errors_of_a_step_that_failed_are_counted_once(tmp_path):
     assert "it is empty" in page_of(run).partition('id="causes"')[2].partition("</table>")[0]
 
 
+def test_a_long_message_keeps_its_start_and_its_end(tmp_path):
+    run = Recorded(tmp_path)
+    run.add_step([played(None, detail="Start" + "x" * 900 + "End")])
+    assert re.search("<code>Startx+ … x+End</code>", page_of(run))
+
+
 def test_failures_of_the_verifier_and_retries_are_counted_even_if_their_files_are_gone(tmp_path):
     run = Recorded(tmp_path)
     run.add_step([played(1.0), played(None, cause="no_reward")], broke_verifier=3, retries={"sandbox": 2})
@@ -216,6 +222,7 @@ def test_a_training_task_is_compared_on_its_first_and_last_unaided_group(tmp_pat
     }
     assert [rows["up"][name] for name in ("change", "passes", "graded")] == [1, 1, 4]
     assert rows["up"]["pair"] == ["d0000000-m01-a1", "d0000004-m00-a1"]
+    assert ">up</a> <span>training · 0 → 1</span>" in page_of(run)
 
 
 def test_a_schedules_report_has_the_whole_series_and_its_best_model(tmp_path):
