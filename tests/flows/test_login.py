@@ -20,6 +20,7 @@ from seatrial.flows.support.server import prefect_api
 from tests.support.outages import Relay
 from tests.support.processes import descendants, eventually, gone
 from tests.support.runs import SEATRIAL
+from tests.support.startup.fork_server import FORKED_COMMAND
 
 pytestmark = pytest.mark.slow
 
@@ -99,7 +100,8 @@ def test_a_refused_login_to_the_users_own_server_is_named(url, password):
 def test_an_old_database_becomes_private_and_a_killed_command_leaves_no_password(new_home):
     home = Path(new_home["PREFECT_HOME"])
     (home / "prefect.db").chmod(0o644)
-    with psutil.Popen([*SEATRIAL, "ui", "--port", "0"], stdout=subprocess.DEVNULL, env=new_home) as command:
+    env = new_home | FORKED_COMMAND
+    with psutil.Popen([*SEATRIAL, "ui", "--port", "0"], stdout=subprocess.DEVNULL, env=env) as command:
         try:
             children = eventually(lambda: descendants(command, "embedded_server"), 180)
             assert children and not readable_by_others(home, "*.password", "prefect.db*", "*.log")

@@ -24,7 +24,7 @@ from tests.support.prefect_api import Api
 from tests.support.processes import descendants, eventually, gone
 from tests.support.runs import ROOT, SEATRIAL
 from tests.support.shell import Shell
-from tests.support.startup.fork_server import FORKED_COMMAND, PREFECT_HOOKS, forking
+from tests.support.startup.fork_server import FORKED_COMMAND, PREFECT_PROGRAMS, forking
 
 pytestmark = pytest.mark.slow
 
@@ -105,8 +105,9 @@ def test_a_wrong_schedule_or_a_missing_server_is_named(light_job, arguments, wor
 def test_serve_starts_its_runs_takes_them_with_it_and_says_what_resumes_them(job, project, new_home, shared_server):
     command = [*SEATRIAL, "serve", str(job), *SMALL, "trainer.max_training_steps=1", "--name", "nightly"]
     log = project / "log"
+    env = new_home | FORKED_COMMAND
     hold(project, draw=0)
-    with running([*command, "--cron", OFTEN, "--port", "0"], log, env=new_home, cwd=project) as server:
+    with running([*command, "--cron", OFTEN, "--port", "0"], log, env=env, cwd=project) as server:
         assert eventually(lambda: "Log in" in log.read_text(), 180), log.read_text()
         address = re.search(r"UI: (\S+)", log.read_text())[1]
         password = Path(re.search(r"cat (\S+)", log.read_text())[1]).read_text()
@@ -167,7 +168,7 @@ def test_on_a_worker_a_schedule_fires_a_cancel_releases_and_a_retry_resumes(job,
     (flow_run,) = [each["id"] for each in api.read("flow_runs", deployments={"id": {"any_": [deployment]}})]
 
     hold(project, draw=1)
-    env = shared_server | forking(PREFECT_HOOKS) | {"PREFECT_WORKER_QUERY_SECONDS": "1"}
+    env = shared_server | forking(*PREFECT_PROGRAMS) | {"PREFECT_WORKER_QUERY_SECONDS": "1"}
     with running([*PREFECT, "worker", "start", "--pool", "seatrial"], log, env=env):
         folder, processes = rolling_out()
         api.cancel(flow_run)

@@ -21,13 +21,15 @@ from seatrial.reporting.status import run_status
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.schedules.series import Series
 from seatrial.tasks.support.markdown import from_log_lines
+from seatrial.trainer.turns import Turn
 from tests.support.browser import browser, visit
 from tests.support.prefect_api import Api, with_new_home
 from tests.support.prefect_ui import forwarded_ui
 from tests.support.processes import descendants, eventually, gone
 from tests.support.reports import follow, texts
 from tests.support.runs import SEATRIAL
-from tests.support.simulated import simulating, weights_in
+from tests.support.simulated import SimulatedBackend, simulating, weights_in, write_simulated_job
+from tests.support.startup.fork_server import FORKED_COMMAND
 
 pytestmark = pytest.mark.slow
 
@@ -36,10 +38,20 @@ MARKUP = "*a* <b>b `c` [d](e) it's"
 UNTRUSTED = [MARKUP, "# ![a](b.png) <img src=c.png> </p> &amp; http://127.0.0.1/d", "```", "  ```\n  **e**", "| f |"]
 
 
+class TwoOfThree(SimulatedBackend):
+    """Its greedy reply solves two of the three held-out tasks, so its score differs from that score's error."""
+
+    async def sample(self, request):
+        if request.temperature:
+            return await super().sample(request)
+        return Turn(request.prompt, (2,), (-1.0,), "length", self.synced)
+
+
 @pytest.fixture(scope="module")
 def address(tmp_path_factory, empty_database):
     """That of `seatrial ui`, which keeps a password that the user has chosen, and ends on Ctrl-C."""
-    env = with_new_home(tmp_path_factory.mktemp("ui"), empty_database) | {"PREFECT_SERVER_API_AUTH_STRING": PASSWORD}
+    env = with_new_home(tmp_path_factory.mktemp("ui"), empty_database) | FORKED_COMMAND
+    env["PREFECT_SERVER_API_AUTH_STRING"] = PASSWORD
     with psutil.Popen([*SEATRIAL, "ui", "--port", "0"], stdout=subprocess.PIPE, text=True, env=env) as server:
         try:
             yield server.stdout.readline().removeprefix("UI: ").strip()
@@ -55,22 +67,24 @@ def api(address):
 
 
 @pytest.fixture(scope="module")
-def series(address, light_job, tmp_path_factory):
+def series(address, tmp_path_factory):
     """Its folder's path needs quoting everywhere. The user has named the second run, and has scored the best model."""
-    folder = tmp_path_factory.mktemp("series") / MARKUP / "nightly"
+    project = tmp_path_factory.mktemp("series")
+    job = str(write_simulated_job(project / "job", replies=(">red >green", ">blue")))
+    folder = project / MARKUP / "nightly"
     settings = [f"run.dir={json.dumps(str(folder))}", "run.continue_from=last", "run.keep_scheduled=1"]
     settings += ["trainer.max_training_steps=2", "rollout.tasks_per_step=1", "rollout.group_size=4"]
     settings += ["sandbox.type=tests.support.environments:Failing", "sandbox.kwargs={when: d0000000-m00}"]
     settings += ["rollout.attempts=1", "rollout.max_error_fraction=0.5"]
 
     async def run_flows():
-        first = await train(str(light_job), settings, scheduled=True)
-        second = await train.with_options(flow_run_name="mine")(str(light_job), settings, scheduled=True)
-        assert (await score(str(light_job), settings, checkpoint="best"))["step"] == 2
+        first = await train(job, settings, scheduled=True)
+        second = await train.with_options(flow_run_name="mine")(job, settings, scheduled=True)
+        assert (await score(job, settings, checkpoint="best"))["step"] == 2
         return [first, second]
 
     login = {"PREFECT_API_URL": f"{address}/api", "PREFECT_API_AUTH_STRING": PASSWORD}
-    with temporary_settings(login), simulating() as backends:
+    with temporary_settings(login), simulating(TwoOfThree) as backends:
         folders = asyncio.run(run_flows())
         APILogWorker.drain_all()
         EventsWorker.drain_all()
@@ -127,15 +141,16 @@ def evaluation_of(series):
 
 def test_each_scheduled_run_has_a_folder_and_goes_on_from_the_last(series):
     first, second = series.runs()
-    assert weights_in(second.model)[:2] == weights_in(first.model) and second.batch(2).cursor == 4
+    inherited = weights_in(first.model)
+    assert inherited and weights_in(second.model)[: len(inherited)] == inherited and second.batch(2).cursor == 4
     assert series.best()["run"] == first.path.name and "The best model stays as it was" in second.log.read_text()
     assert run_status(series.path.parent)["dir"] == str(second.path)
 
 
-def test_runs_steps_and_evaluations_share_their_tags(series, run, api, light_job):
+def test_runs_steps_and_evaluations_share_their_tags(series, run, api):
     flow_runs = [*map(flow_run_of, [*series.runs(), evaluation_of(series)]), api.steps(flow_run_of(run))[-1]["id"]]
     for flow_run in flow_runs:
-        assert api.name_and_tags(flow_run)[1] == {"run:nightly", f"model:{light_job.parent.name}/model"}
+        assert api.name_and_tags(flow_run)[1] == {"run:nightly", "model:job/model"}
 
 
 def test_the_artifacts_and_the_events_have_the_runs_figures(run, api):
@@ -164,13 +179,17 @@ def test_the_graph_is_an_image_with_no_line_of_base64(run_page):
 
 
 def test_the_summary_has_standard_errors_a_verdict_and_paths_that_can_be_used(run_page, run):
-    last = run.evals()[-1]
     with run_page.artifact("summary") as content:
-        assert f"{last['avg_score']:.3f} ± {last['standard_error']:.3f}" in content.inner_text()
+        assert "0.667 ± 0.333" in content.inner_text()
         assert content.inner_text().count("no clear difference") == 1 and "best model so far" in content.inner_text()
         paths = {each.strip() for each in content.locator("pre").all_inner_texts()}
         assert {str(run.model), str(run.report), str(run.path.parent / "best")} <= paths
         assert run_page.fits(content, 400)
+
+
+def test_each_evaluation_has_its_standard_error(run_page):
+    with run_page.artifact("evaluation") as content:
+        assert content.inner_text().count("0.667 ± 0.333") == 2
 
 
 def test_text_stays_text_in_an_artifact(run_page):
@@ -189,14 +208,13 @@ def test_the_series_report_has_both_runs_in_one_graph_and_the_best_model(chromiu
         assert texts(page, "#best")[0].startswith("The best model is that of run 1")
         assert texts(page, "#series .command") == [str(series.best_model)]
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        assert page.locator("#series .scroll").evaluate("table => table.scrollWidth <= table.clientWidth")
         page.get_by_role("link", name=second.path.name).click()
         assert page.inner_text("h1") == second.path.name and not seen.problems
 
 
 def test_an_evaluations_report_has_its_score_and_its_tasks(chromium, series):
-    evaluation = evaluation_of(series)
-    (record,) = evaluation.evals()
-    with visit(chromium, write_report(evaluation.path).as_uri()) as seen:
-        assert texts(seen.page, "#opening h2")[0].startswith(f"The score is {record['avg_score']:.3f} on 3 tasks")
+    with visit(chromium, write_report(evaluation_of(series).path).as_uri()) as seen:
+        assert texts(seen.page, "#opening h2") == ["The score is 0.667 on 3 tasks, with a standard error of 0.333."]
         follow(seen.page, "Tasks")
         assert sorted(texts(seen.page, "#task-table tbody a")) == ["blue2", "green1", "red0"] and not seen.problems

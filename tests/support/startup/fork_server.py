@@ -33,8 +33,8 @@ ADDRESS = "SEATRIAL_TEST_FORK_SERVER"
 PROGRAMS = "SEATRIAL_TEST_FORKED"
 """The environment variable that names the programs to fork, with spaces between them."""
 TRAINER = "seatrial.trainer.backends.local.worker"
-PREFECT_HOOKS = "_workspace_runtime_bootstrap.py"
-"""The script with which a Prefect worker runs a flow's hooks."""
+PREFECT_PROGRAMS = ("prefect.engine", "_workspace_runtime_bootstrap.py")
+"""Those with which a Prefect worker runs a flow, and the flow's hooks."""
 FORKED_COMMAND = {"SEATRIAL_TEST_FORKED_COMMAND": "1"}
 """Makes one `seatrial` command a fork. Its children do not inherit the variable."""
 

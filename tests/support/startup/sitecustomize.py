@@ -24,7 +24,9 @@ def _fork_server_name():
         program = sys.orig_argv[-len(sys.argv)]
     is_forked_command = os.environ.pop("SEATRIAL_TEST_FORKED_COMMAND", None)
     if program in os.environ.get("SEATRIAL_TEST_FORKED", "").split():
-        return {"seatrial": "heavy", "_workspace_runtime_bootstrap.py": "commands"}.get(program, "trainers")
+        if program in ("prefect.engine", "_workspace_runtime_bootstrap.py"):
+            return "commands"
+        return "heavy" if program == "seatrial" else "trainers"
     return "commands" if is_forked_command else None
 
 
