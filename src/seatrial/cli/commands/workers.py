@@ -30,7 +30,9 @@ _EXIT_SECONDS = 20
 CertificatesFolder = Annotated[
     Path | None, typer.Option("--certificates", metavar="DIR", help="The folder that `seatrial certificates` made.")
 ]
-_IsChild = Annotated[bool, typer.Option("--child", hidden=True)]
+_IsChild = Annotated[
+    bool, typer.Option("--child", hidden=True, help="A run started this process, and gives it the certificates.")
+]
 
 
 @commands.command()
