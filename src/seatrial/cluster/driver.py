@@ -2,10 +2,7 @@
 
 import asyncio
 import logging
-import math
-import time
 import uuid
-from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -21,6 +18,8 @@ from seatrial.cluster.nodes.client import SchedulerClient
 from seatrial.cluster.nodes.entry import WorkerRefusedError, own_version
 from seatrial.cluster.nodes.settings import silent_seconds
 from seatrial.cluster.processes import LocalProcesses
+from seatrial.cluster.roster import ConnectedWorker, WorkerRoster
+from seatrial.cluster.waiting import WorkerWait
 
 logger = logging.getLogger(__name__)
 
@@ -28,16 +27,6 @@ _MAX_LOSSES = 10
 """A job that has lost this many workers is probably what kills them."""
 _END_SECONDS = 5
 _POLL_SECONDS = 1
-_REMINDER_SECONDS = 60
-
-
-@dataclass(eq=False)
-class ConnectedWorker:
-    """One connection of a worker. A worker that comes back is a new one."""
-
-    link: Link
-    info: WorkerInfo | None = None
-    jobs: int = 0
 
 
 @dataclass
@@ -69,19 +58,12 @@ class Cluster:
         self._processes = processes
         self._id = uuid.uuid4().hex
         self._client = SchedulerClient(scheduler)
+        self._workers = WorkerRoster(self._client)
         self._server: asyncio.Server | None = None
         self._own_address = ("", 0)
         self._monitor: asyncio.Task[None] | None = None
         self._tickets: dict[str, _Ticket] = {}
-        self._workers: set[ConnectedWorker] = set()
-        self._refused: dict[str, str] = {}
-        """Why a worker cannot be used, by its address."""
-        self._caches_with: dict[str, set[str]] = defaultdict(set)
-        """The workers' caches that have an environment, by its name."""
-        self._promised: Counter[str] = Counter()
-        """How many tickets ask for a worker and have no slot yet, by its address."""
         self._logged: set[str] = set()
-        self._has_run_a_job = False
         self._is_stopping = False
 
     @classmethod
@@ -118,7 +100,7 @@ class Cluster:
             self._monitor.cancel()
         if self._server:
             self._server.close()
-        links = [worker.link for worker in self._workers]
+        links = [worker.link for worker in self._workers.connected]
         for link in links:
             link.notify("end")
         try:
@@ -144,6 +126,8 @@ class Cluster:
         `prepare` is called before each run, and gives the job and its callbacks. No callback of an earlier run is
         served from then on. A worker that has had a job with the same `environment` is preferred.
         """
+        if self._processes:  # Local workers share one cache.
+            environment = ""
         losses = 0
         while losses < _MAX_LOSSES:
             try:
@@ -163,12 +147,13 @@ class Cluster:
             raise SeatrialError("The workers have been stopped.")
         key = f"seatrial-{uuid.uuid4().hex}"
         ticket = self._tickets[key] = _Ticket({}, asyncio.get_running_loop().create_future())
-        preferred = self._preferred_worker(environment)
-        watching = asyncio.create_task(self._submit(key, ticket, preferred))
+        submitting = None
         try:
-            worker = await self._wait_for_slot(ticket, preferred)
+            with self._workers.candidates(environment, len(self._tickets)) as candidates:
+                submitting = asyncio.create_task(self._submit(key, ticket, candidates))
+                worker = await ticket.offered
             assert worker.info
-            self._caches_with[environment].add(worker.info.cache)
+            self._workers.note_job(worker.info, environment)
             job, ticket.callbacks = await prepare()
             return await self._run_on(worker, key, job)
         finally:
@@ -176,14 +161,8 @@ class Cluster:
             if ticket.worker:
                 ticket.worker.jobs -= 1
             ticket.is_over.set()
-            watching.cancel()
-
-    async def _wait_for_slot(self, ticket: _Ticket, preferred: str) -> ConnectedWorker:
-        self._promised[preferred] += 1
-        try:
-            return await ticket.offered
-        finally:
-            self._promised[preferred] -= 1
+            if submitting:
+                submitting.cancel()
 
     async def _run_on[Result](self, worker: ConnectedWorker, key: str, job: Job[Result]) -> Result:
         assert worker.info
@@ -192,41 +171,19 @@ class Cluster:
         except DiskFullError:
             if self._processes or self._tickets[key].has_filled_own_disk:
                 raise
-            self._refuse(worker.info.address, f"The worker {worker.info.name} is refused: its disk is full.")
-            if not self._usable_workers():
+            self._workers.refuse(worker.info.address, f"The worker {worker.info.name} is refused: its disk is full.")
+            if not self._workers.usable():
                 raise
             raise _NoSlotError from None
-        self._refused.pop(worker.info.address, None)  # Whatever was wrong with it has passed.
+        self._workers.refused.pop(worker.info.address, None)  # Whatever was wrong with it has passed.
         return result
 
-    def _usable_workers(self) -> list[str]:
-        return [address for address in self._client.workers if address not in self._refused]
-
-    def _preferred_worker(self, environment: str) -> str:
-        """Returns the least busy worker that has the environment, unless it has more than its share of the jobs."""
-        caches = self._caches_with.get(environment)
-        if not environment or not caches or self._processes:
-            return ""
-        loads = {}
-        for worker in self._workers:
-            info = worker.info
-            if info and info.cache in caches and info.address not in self._refused:
-                load = worker.jobs + self._promised[info.address]
-                if load < info.slots and load <= len(self._tickets) / max(1, len(self._client.workers)):
-                    loads[info.address] = load
-        return min(loads, key=loads.__getitem__, default="")
-
-    async def _submit(self, key: str, ticket: _Ticket, preferred: str) -> None:
+    async def _submit(self, key: str, ticket: _Ticket, candidates: list[str]) -> None:
         """Submits the ticket to Dask, and fails it if Dask's task ends before a slot was offered."""
-        workers = []
-        if preferred:
-            workers = [preferred]
-        elif self._refused:
-            workers = self._usable_workers()
-        error = await self._client.submit(key, (own_version(), *self._own_address, self._id, key), workers)
+        error = await self._client.submit(key, (own_version(), *self._own_address, self._id, key), candidates)
         failure = _NoSlotError()
         if isinstance(error, WorkerRefusedError):
-            self._refuse(*error.args)
+            self._workers.refuse(*error.args)
         elif error and not ticket.offered.done():
             self._warn_once(f"Dask could not start a job: {type(error).__name__}: {first_line(error)}")
             failure = _NoSlotError(error)
@@ -246,7 +203,7 @@ class Cluster:
             raise SetupError(f"{setting}: cannot listen on {bracketed(host)}:{port}: {first_line(error)}.") from None
         self._own_address = (host, self._server.sockets[0].getsockname()[1])
         await self._client.refresh()
-        self._monitor = asyncio.create_task(self._watch_scheduler())
+        self._monitor = asyncio.create_task(self._watch_workers())
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Serves one worker's connection until it ends."""
@@ -258,9 +215,9 @@ class Cluster:
         own = {"hello": self._greet, "offer_slot": self._take_slot, "call_back": self._call_back, "log": self._log}
         for name, handler in {**self._handlers, **own}.items():
             handlers[name] = partial(handler, worker)
-        self._workers.add(worker)
+        self._workers.connected.add(worker)
         await worker.link.closed.wait()
-        self._workers.discard(worker)
+        self._workers.connected.discard(worker)
         if worker.info and not self._is_stopping:
             logger.warning("The worker %s is gone. Its unfinished jobs go to other workers.", worker.info.name)
 
@@ -279,7 +236,6 @@ class Cluster:
             # Dask runs a task again when it has given up on a worker, which must then do no more.
             ticket.worker.link.close()
         elif ticket and not ticket.offered.done():
-            self._has_run_a_job = True
             worker.jobs += 1
             ticket.worker = worker
             ticket.offered.set_result(worker)
@@ -301,64 +257,18 @@ class Cluster:
             self._logged.add(message)
             logger.log(level, "On the worker %s: %s", worker.info.name, message)
 
-    async def _watch_scheduler(self) -> None:
-        """Tells the user while jobs wait for want of any worker, and fails them once that has lasted too long."""
-        waiting_since = None
-        reminded_at = -math.inf
+    async def _watch_workers(self) -> None:
+        """Fails the jobs that wait for want of any worker, once that has lasted too long."""
+        wait = WorkerWait(self._scheduler, self._workers, self._processes)
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            await self._drop_departed_workers()
-            now = time.monotonic()
-            if self._usable_workers():
-                waiting_since = None
-                reminded_at = -math.inf
-            elif waiting_since is None and self._tickets:
-                waiting_since = now
-            if waiting_since is None:
+            await self._workers.refresh()
+            problem = wait.check(has_jobs=bool(self._tickets))
+            if problem is None:
                 continue
-            problem = self._why_not_to_wait(now - waiting_since)
-            if problem:
-                self._fail_waiting_tickets(problem)
-                waiting_since = None
-            elif now - reminded_at >= _REMINDER_SECONDS and not self._processes:
-                reminded_at = now
-                logger.warning("%s Waiting up to %g minutes in all.", self._lack(), self._scheduler.wait_seconds / 60)
-
-    async def _drop_departed_workers(self) -> None:
-        """A frozen worker keeps its connection open. Only the scheduler notices, by its missing heartbeats."""
-        connected = [(worker.link, worker.info.address) for worker in self._workers if worker.info]
-        if not await self._client.refresh():
-            return
-        registered = set(self._client.workers)
-        self._refused = {address: why for address, why in self._refused.items() if address in registered}
-        for link, address in connected:
-            if address not in registered:
-                link.close()
-
-    def _why_not_to_wait(self, waited_seconds: float) -> SeatrialError | None:
-        if self._processes and self._processes.problem:
-            return self._processes.problem
-        if self._refused and (self._processes or not self._has_run_a_job):
-            reasons = sorted(self._refused.values())[:3]
-            return SetupError("\n".join([f"{self._scheduler.setting('workers')}: no worker can be used.", *reasons]))
-        if waited_seconds >= self._scheduler.wait_seconds:
-            return SeatrialError(f"Stopped waiting after {waited_seconds:.0f} s, and nothing is lost. {self._lack()}")
-        return None
-
-    def _lack(self) -> str:
-        address = self._scheduler.address
-        if not self._client.is_connected:
-            return f"The scheduler at {address} does not answer."
-        return f"The scheduler has no usable worker. Start one with: seatrial worker {address} --certificates DIR."
-
-    def _fail_waiting_tickets(self, error: SeatrialError) -> None:
-        for ticket in self._tickets.values():
-            if not ticket.offered.done():
-                ticket.offered.set_exception(error)
-
-    def _refuse(self, address: str, message: str) -> None:
-        self._refused[address] = message
-        self._warn_once(message)
+            for ticket in self._tickets.values():
+                if not ticket.offered.done():
+                    ticket.offered.set_exception(problem)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._logged:
