@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ WORKER_PORT = 8791
 STEPS = 8
 SETTINGS = [f"trainer.max_training_steps={STEPS}", "trainer.eval_max_tasks=0", "rollout.tasks_per_step=2"]
 SETTINGS += ["rollout.group_size=4", "rollout.concurrency=4", "rollout.attempts=1"]
-PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 240
 
 
 def run_trial() -> dict[str, Any]:
@@ -75,6 +75,15 @@ class Program:
 
     def output(self) -> str:
         return self._log.read_text(errors="replace")
+
+    def wait_for(self, words: str, times: int = 1) -> None:
+        """Waits until it has printed the words that often."""
+
+        def has_printed() -> bool:
+            assert self.process.poll() is None, self.output()
+            return self.output().count(words) >= times
+
+        wait_for(f'{self._log.parent.name} to print "{words}"', has_printed)
 
     def sandboxes(self) -> list[psutil.Process]:
         return descendants(self.process, "bwrap")
@@ -128,7 +137,7 @@ class Node:
             "--slots=2",
         ]
         worker = Program(self._stack, command, self.home)
-        wait_for(f"{self.name} to join", lambda: "has joined" in worker.output())
+        worker.wait_for("has joined")
         return worker
 
     def leftovers(self) -> list[Path]:
@@ -161,12 +170,13 @@ def serves_a_stranger(host: str, port: int) -> bool:
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
     with socket.create_connection((host, port), timeout=60) as connection:
-        with suppress(ssl.SSLError, ConnectionError), context.wrap_socket(connection) as encrypted:
-            try:
+        try:
+            with context.wrap_socket(connection) as encrypted:
                 return bool(encrypted.recv(1))
-            except TimeoutError:
-                return True
-    return False
+        except (ssl.SSLError, ConnectionError):
+            return False
+        except TimeoutError:
+            return True
 
 
 def write_slow_job(folder: Path) -> Path:
@@ -201,6 +211,7 @@ def measure(stack: ExitStack, work: Path) -> dict[str, Any]:
 
     wait_for_rollout_on(first, after=0)
     orphans = first.kill()
+    outputs = first.output()
     first = first_node.start_worker()
     doors = [(HEAD, 8786), (HEAD, DRIVER_PORT), (second_node.address, WORKER_PORT)]
     strangers_served = sum(serves_a_stranger(*door) for door in doors)
@@ -209,11 +220,12 @@ def measure(stack: ExitStack, work: Path) -> dict[str, Any]:
     orphans += second.sandboxes()
     ip(f"link set {second_node.name} down")
     cut_at = time.monotonic()
-    wait_for("the driver to miss node2", lambda: "The worker node2 is gone" in driver.output())
+    driver.wait_for("The worker node2 is gone")
     noticed_seconds = time.monotonic() - cut_at
-    wait_for("node2 to end its sandboxes", lambda: "lost the scheduler" in second.output() and not second.sandboxes())
+    second.wait_for("has lost the scheduler")
+    wait_for("node2 to end its sandboxes", lambda: not second.sandboxes())
     ip(f"link set {second_node.name} up")
-    wait_for("node2 to join again", lambda: second.output().count("has joined") == 2)
+    second.wait_for("has joined", times=2)
 
     wait_for_rollout_on(second, after=watch.look())
     orphans += [*first.sandboxes(), *second.sandboxes(), *driver.kill()]
@@ -222,8 +234,10 @@ def measure(stack: ExitStack, work: Path) -> dict[str, Any]:
     ended_seconds = time.monotonic() - killed_at
     sandboxes_after_driver = len(first.sandboxes() + second.sandboxes())
     episodes_before_resume = watch.look()
-    outputs = driver.output()
+    outputs += driver.output()
 
+    plain = RunFolder(head / "plain")
+    reference = Program(stack, [*SEATRIAL, "run", str(job), *SETTINGS, f"run.dir={plain.path}"], head / "reference")
     driver = Program(stack, command, head / "driver")
     wait_for("the resumed run", lambda: watch.look() and driver.process.poll() is not None)
     assert driver.process.returncode == 0, driver.output()
@@ -233,8 +247,6 @@ def measure(stack: ExitStack, work: Path) -> dict[str, Any]:
     eventually(lambda: all(map(is_dead, orphans)), 30)
     outputs += driver.output() + first.output() + second.output()
 
-    plain = RunFolder(head / "plain")
-    reference = Program(stack, [*SEATRIAL, "run", str(job), *SETTINGS, f"run.dir={plain.path}"], head / "driver")
     assert reference.process.wait() == 0, reference.output()
     episodes = [run.episode(name) for name in run.episode_ids()]
     ours = load_file(run.model / "model.safetensors")
@@ -271,6 +283,8 @@ def summaries(run: RunFolder) -> set[tuple[Any, ...]]:
 
 
 def main() -> None:
+    if psutil.net_if_stats()["lo"].isup:  # In a new namespace, it is down.
+        sys.exit("This would change the machine's own network. Run: python benchmarks/workers.py --only network")
     for arguments in ("link set lo up", "link add bridge0 up type bridge", f"address add {HEAD}/24 dev bridge0"):
         ip(arguments)
     with ExitStack() as stack:
