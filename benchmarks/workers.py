@@ -91,9 +91,14 @@ class ScriptedSampler:
         (self._end,) = chat.encode("<|im_end|>", at_start=True)
         self._replies = [(*chat.encode(reply, at_start=False), self._end) for reply in replies]
         self._logprobs = [-random.random() for _ in range(max(map(len, self._replies)))]
+        self._reply_by_prompt_length: dict[int, tuple[int, ...]] = {}
 
     async def sample(self, request: SampleRequest) -> Turn:
-        reply = self._replies[request.prompt.count(self._end) // 2 - 1]  # The first prompt has two messages.
+        length = len(request.prompt)
+        if length not in self._reply_by_prompt_length:
+            turn = request.prompt.count(self._end) // 2 - 1  # The first prompt has two messages.
+            self._reply_by_prompt_length[length] = self._replies[turn]
+        reply = self._reply_by_prompt_length[length]
         return Turn(request.prompt, reply, self._logprobs[: len(reply)], "stop", 0)
 
 

@@ -1,11 +1,12 @@
 """What the rest of Seatrial knows of a trainer: two protocols, and the plain records that cross them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from seatrial.trainer.tokenizer import TokenizerSpec
-from seatrial.trainer.turns import Tokens, Turn
+from seatrial.trainer.turns import Turn
 
 type Metrics = dict[str, float]
 
@@ -14,7 +15,7 @@ type Metrics = dict[str, float]
 class SampleRequest:
     """Asks a sampler to continue a prompt, until a stop token, a stop string or `max_tokens`."""
 
-    prompt: Tokens
+    prompt: Sequence[int]
     max_tokens: int
     temperature: float
     seed: int

@@ -114,7 +114,7 @@ class Link:
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         try:
-            while True:
+            while not self.closed.is_set():
                 (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
                 self._receive(*pickle.loads(await reader.readexactly(length)))
         except (OSError, asyncio.IncompleteReadError):
@@ -126,8 +126,7 @@ class Link:
 
     def _receive(self, kind: str, number: int, content: Any) -> None:
         if kind == "call":
-            task = self._serving[number] = asyncio.create_task(self._handle(*content))
-            task.add_done_callback(partial(self._reply, number))
+            self._serve(number, *content)
         elif kind == "cancel":
             self._cancel(number)
         elif number in self._waiting and not self._waiting[number].done():
@@ -135,6 +134,14 @@ class Link:
                 self._waiting[number].set_result(content)
             else:
                 self._waiting[number].set_exception(content)
+
+    def _serve(self, number: int, name: str, arguments: tuple[Any, ...]) -> None:
+        """A handler runs up to its first wait at once, so no later message overtakes it, not even its cancellation."""
+        task = self._serving[number] = asyncio.Task(self._handle(name, arguments), loop=self._loop, eager_start=True)
+        if task.done():
+            self._reply(number, task)
+        else:
+            task.add_done_callback(partial(self._reply, number))
 
     async def _handle(self, name: str, arguments: tuple[Any, ...]) -> Any:
         return await self._handlers[name](*arguments)

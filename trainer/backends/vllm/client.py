@@ -6,6 +6,7 @@ import math
 import os
 import re
 import ssl
+from array import array
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 import httpx
 import numpy as np
+from pydantic_core import from_json, to_json
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from seatrial.base.errors import SeatrialError, first_line, redacted, remember_secret
@@ -162,7 +164,7 @@ class VllmClient:
         if reply.status_code >= 500:
             raise InterruptedRequestError(f"answered {reply.status_code}: {_error_message(reply)}")
         try:
-            return self._parse_completion(_raise_for_status(reply).json()["choices"][0], request)
+            return self._parse_completion(from_json(_raise_for_status(reply).content)["choices"][0], request)
         except (ValueError, LookupError, TypeError):
             raise ServerError("sent a reply that lacks token ids or log-probabilities") from None
 
@@ -375,9 +377,14 @@ class VllmClient:
         # size, and because vLLM drops idle connections.
         transport = httpx.AsyncHTTPTransport(verify=_ssl_context(), uds=str(self._socket) if self._socket else None)
         timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
+        content = None
+        headers = self._headers
+        if body is not None:
+            content = to_json(body, fallback=array.tolist)  # The `json` module is slower on a prompt's ids.
+            headers = headers | {"Content-Type": "application/json"}
         try:
             async with httpx.AsyncClient(transport=transport, timeout=timeout, trust_env=False) as http:
-                return await http.request(method, self._url + route, json=body, headers=self._headers)
+                return await http.request(method, self._url + route, content=content, headers=headers)
         except (httpx.ReadTimeout, httpx.WriteTimeout):
             raise ServerError(f"did not answer {route.partition('?')[0]} within {seconds:g} s") from None
         except httpx.HTTPError as error:

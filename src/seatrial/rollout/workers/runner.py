@@ -99,13 +99,13 @@ class WorkerRunner:
         async def prepare() -> tuple[Job[tuple[AttemptResult, Trials]], Handlers]:
             nonlocal runs
             runs += 1
-            attempt = Attempt(rollout, name, await asyncio.to_thread(journal.read))
+            attempt = Attempt(rollout, name, journal.read())
             callbacks: Handlers = {
                 "sample": SampleServer(self._model.sampler).sample,
-                "record": journal.append,
+                "record": journal.append_encoded,
                 "note_outage": self._note_outage,
             }
-            return partial(trial_jobs.run_attempt, attempt, task), callbacks
+            return partial(trial_jobs.run_attempt, attempt, task, journal.conditions), callbacks
 
         result, trials = await self.cluster.run(f"The rollout {rollout.name}", prepare, rollout.task.family)
         await asyncio.to_thread(self._write_trials, trials)

@@ -36,5 +36,6 @@ class SampleServer:
 
     async def sample(self, request: SampleRequest, shared: int, rest: TokenArray) -> _Reply:
         self._last_prompt[shared:] = rest
-        turn = await self._sampler.sample(replace(request, prompt=tuple(self._last_prompt)))
+        prompt = self._last_prompt[:]  # An array is copied in one go, where a tuple needs an object for each token.
+        turn = await self._sampler.sample(replace(request, prompt=prompt))
         return turn.sampled, turn.logprobs, turn.finish_reason, turn.version, turn.trained, turn.routing

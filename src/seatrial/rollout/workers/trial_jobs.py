@@ -17,7 +17,7 @@ from seatrial.rollout.attempts import Attempt, AttemptResult
 from seatrial.rollout.workbench import Check, Workbench
 from seatrial.rollout.workers.sampling import DriversSampler
 from seatrial.runs.records import TaskRef
-from seatrial.runs.resuming.journal import JournalEntry
+from seatrial.runs.resuming.journal import JournalEntry, encode_entry
 
 type Trials = dict[str, PackedFolder]
 """Trial folders, by their names."""
@@ -43,10 +43,10 @@ class WorkersRun:
 
 
 async def run_attempt(
-    attempt: Attempt, task: SentTask, run: WorkersRun, call_back: CallBack
+    attempt: Attempt, task: SentTask, journal_conditions: str, run: WorkersRun, call_back: CallBack
 ) -> tuple[AttemptResult, Trials]:
     async def record(entry: JournalEntry) -> None:
-        await call_back("record", entry)
+        await call_back("record", encode_entry(entry, journal_conditions))
 
     runner = copy.copy(run.workbench.runner)
     model = replace(runner.model, sampler=DriversSampler(call_back))

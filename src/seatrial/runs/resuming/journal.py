@@ -37,6 +37,14 @@ class JournalEntry:
     """The experts that the sampler reported with this turn."""
 
 
+def encode_entry(entry: JournalEntry, conditions: str) -> bytes:
+    """Returns the entry's line in a journal with these `conditions`. It touches no file, so a worker can call it."""
+    routing = [vars(piece) | {"data": b64encode(piece.data).decode()} for piece in entry.routing]
+    values = vars(entry) | {"routing": routing, "conditions": conditions}
+    text = json.dumps(values, separators=(",", ":")).encode()
+    return b"\n" + _checksum(text) + b" " + text
+
+
 class TurnJournal:
     """The file of one rollout's turns.
 
@@ -44,8 +52,8 @@ class TurnJournal:
     """
 
     def __init__(self, run_dir: Path, rollout: str, conditions: str) -> None:
+        self.conditions = conditions
         self._file = run_dir / JOURNALS / f"{rollout}.log"
-        self._conditions = conditions
 
     def read(self) -> tuple[JournalEntry, ...]:
         """Returns the intact entries that were sampled under today's conditions, oldest first."""
@@ -57,7 +65,7 @@ class TurnJournal:
             if checksum != _checksum(text):
                 continue
             values = json.loads(text)
-            if values.pop("conditions") != self._conditions:
+            if values.pop("conditions") != self.conditions:
                 continue
             values["routing"] = [Routing(**piece | {"data": b64decode(piece["data"])}) for piece in values["routing"]]
             lists = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
@@ -65,17 +73,18 @@ class TurnJournal:
         return tuple(entries)
 
     async def append(self, entry: JournalEntry) -> None:
+        await self.append_encoded(encode_entry(entry, self.conditions))
+
+    async def append_encoded(self, line: bytes) -> None:
         """Adds an entry, which then survives a kill. Raises a `DiskFullError` if there is no room for it.
 
         It does not wait for the disk, and so needs no thread. If the machine crashes, the last entries may be lost.
         """
-        routing = [vars(piece) | {"data": b64encode(piece.data).decode()} for piece in entry.routing]
-        values = vars(entry) | {"routing": routing, "conditions": self._conditions}
-        text = json.dumps(values, separators=(",", ":")).encode()
         try:
-            self._file.parent.mkdir(exist_ok=True)
+            if not self._file.exists():
+                self._file.parent.mkdir(exist_ok=True)
             with self._file.open("ab") as file:
-                file.write(b"\n" + _checksum(text) + b" " + text)
+                file.write(line)
         except OSError as error:
             disk_error = diagnose_full_disk(error=error)
             if disk_error:
