@@ -37,6 +37,7 @@ from tests.support.runs import ROOT
 from tests.support.scripted import in_order, make_config, roll_out, rollouts, scripted_model, scripted_runtime
 from tests.support.simulated import SIMULATED, weights_in
 from tests.support.snowflake import account, text_below  # noqa: F401
+from tests.support.startup.fork_server import FORKED_COMMAND
 from tests.support.tasks import write_task
 
 pytestmark = pytest.mark.slow
@@ -179,9 +180,8 @@ async def test_an_endpoints_key_is_stored_nowhere_and_its_outage_spends_no_attem
             server.is_down = False
             await model.sampler.start()
             ((episode,),) = await pool.collect([group], "test")
-            assert key not in text_below(tmp_path / "run") + text_below(cluster.cache("a") / "workers") + cluster.log(
-                "a"
-            )
+            assert key not in text_below(tmp_path / "run")
+            assert key not in text_below(cluster.cache("a") / "workers") + cluster.log("a")
     assert (episode.attempt, episode.outcome.reward) == (1, 1)
 
 
@@ -307,9 +307,9 @@ def test_the_same_seed_gives_the_same_episodes_and_weights(cluster, only, light_
     killed.wait()
     assert gone(children)
 
-    assert start("local", local).wait() == 0
-    assert start("remote", cluster.manuals_command("run"), PATH=str(tmp_path)).wait() == 0
-    assert start("plain", []).wait() == 0
+    assert start("local", local, **FORKED_COMMAND).wait() == 0
+    assert start("remote", cluster.manuals_command("run"), PATH=str(tmp_path), **FORKED_COMMAND).wait() == 0
+    assert start("plain", [], **FORKED_COMMAND).wait() == 0
     episodes, weights = result("plain")
     assert len(episodes) == 10 and len({episode.outcome.reward for episode in episodes}) == 2 and len(weights) == 2
     assert result("local") == result("remote") == (episodes, weights)
