@@ -292,7 +292,8 @@ def test_the_same_seed_gives_the_same_episodes_and_weights(cluster, only, light_
 
     def start(name, manuals_words, **variables):
         command = [*SIMULATED, "run", light_job, *manuals_words[2:], *small, f"run.dir={tmp_path / name}"]
-        return psutil.Popen(command, cwd=ROOT, env=shared_server | variables, stdout=subprocess.DEVNULL)
+        env = shared_server | FORKED_COMMAND | variables
+        return psutil.Popen(command, cwd=ROOT, env=env, stdout=subprocess.DEVNULL)
 
     def result(name):
         run = RunFolder(tmp_path / name)
@@ -307,9 +308,9 @@ def test_the_same_seed_gives_the_same_episodes_and_weights(cluster, only, light_
     killed.wait()
     assert gone(children)
 
-    assert start("local", local, **FORKED_COMMAND).wait() == 0
-    assert start("remote", cluster.manuals_command("run"), PATH=str(tmp_path), **FORKED_COMMAND).wait() == 0
-    assert start("plain", [], **FORKED_COMMAND).wait() == 0
+    assert start("local", local).wait() == 0
+    assert start("remote", cluster.manuals_command("run"), PATH=str(tmp_path)).wait() == 0
+    assert start("plain", []).wait() == 0
     episodes, weights = result("plain")
     assert len(episodes) == 10 and len({episode.outcome.reward for episode in episodes}) == 2 and len(weights) == 2
     assert result("local") == result("remote") == (episodes, weights)

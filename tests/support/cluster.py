@@ -9,8 +9,9 @@ from typer.testing import CliRunner
 from seatrial.cli.app import app
 from tests.support.manual import commands
 from tests.support.ports import free_port
-from tests.support.processes import eventually
+from tests.support.processes import eventually, working_process
 from tests.support.runs import ROOT, SEATRIAL
+from tests.support.startup.fork_server import FORKED_COMMAND
 
 
 class UsersCluster:
@@ -49,7 +50,8 @@ class UsersCluster:
     def start_worker(self, name, **variables):
         """Does nothing if that worker is running."""
         if name not in self.processes:
-            self._start(name, [*self.manuals_command("worker"), f"--name={name}"], "has joined", variables)
+            arguments = [*self.manuals_command("worker"), f"--name={name}"]
+            self._start(name, arguments, "has joined", FORKED_COMMAND | variables)
 
     def stop(self, name):
         process = self.processes.pop(name)
@@ -62,7 +64,7 @@ class UsersCluster:
         process.wait()
 
     def process(self, name):
-        return psutil.Process(self.processes[name].pid)
+        return working_process(psutil.Process(self.processes[name].pid))
 
     def cache(self, name):
         return self.folder / name / "cache"
