@@ -36,10 +36,10 @@ HEAD = "192.0.2.1"
 SCHEDULER = f"tls://{HEAD}:8786"
 DRIVER_PORT = 8790
 WORKER_PORT = 8791
-STEPS = 8
+STEPS = 4
 SETTINGS = [f"trainer.max_training_steps={STEPS}", "trainer.eval_max_tasks=0", "rollout.tasks_per_step=2"]
 SETTINGS += ["rollout.group_size=4", "rollout.concurrency=4", "rollout.attempts=1"]
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 600
 
 
 def run_trial() -> dict[str, Any]:
