@@ -7,6 +7,7 @@ import pytest
 import typer
 
 from seatrial.cli.app import app
+from seatrial.cli.display import printing_to_stderr
 from seatrial.config import load_config
 from seatrial.runs.store import RunStore
 from tests.support.runs import seatrial
@@ -24,6 +25,14 @@ def test_help_imports_nothing_heavy():
 def test_every_argument_and_option_has_help():
     commands = typer.main.get_command(app).commands
     assert [(name, each.name) for name in commands for each in commands[name].params if not each.help] == []
+
+
+def test_neither_a_print_nor_a_child_process_can_spoil_a_commands_json(capfd):
+    with printing_to_stderr():
+        print("a library", flush=True)
+        subprocess.run(["echo", "a child"], check=True)
+    subprocess.run(["echo", "{}"], check=True)
+    assert capfd.readouterr() == ("{}\n", "a library\na child\n")
 
 
 def test_version():

@@ -1,10 +1,12 @@
 """Shows a run's log lines as they come and, on a terminal, live progress bars beneath them."""
 
 import logging
+import os
 import statistics
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import override
 
 from rich import progress as bars
@@ -92,3 +94,18 @@ def showing_progress() -> Iterator[None]:
             live.stop()
         for logger in loggers:
             logger.removeHandler(handler)
+
+
+@contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """Keep standard output free for a command's result. This covers the programs that a user's agent starts, too."""
+    sys.stdout.flush()
+    stdout_descriptor = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()  # A library may have kept the original stream, and written to it.
+        os.dup2(stdout_descriptor, 1)
+        os.close(stdout_descriptor)

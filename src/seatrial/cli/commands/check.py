@@ -1,8 +1,6 @@
 """The `seatrial check` command."""
 
-import sys
 import tempfile
-from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -35,6 +33,8 @@ def check(
     After a preview with the same settings, it also estimates the run's tokens, disk space and GPU hours.
     Nothing is trained and no GPU is used, unless you pass --live.
     """
+    from seatrial.cli.display import printing_to_stderr
+
     run_check = partial(
         run_configured_flow, "check", config, overrides, from_env, all_tasks=all_tasks, repeats=repeats, live=live
     )
@@ -44,7 +44,7 @@ def check(
     with tempfile.TemporaryDirectory() as folder:
         verdicts = Path(folder, "verdicts.json")
         try:
-            with redirect_stdout(sys.stderr):
+            with printing_to_stderr():
                 run_check(json_file=str(verdicts))
         finally:
             if verdicts.exists():  # A check that fails for its verdicts still prints them.

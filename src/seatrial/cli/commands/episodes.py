@@ -3,7 +3,6 @@
 import asyncio
 import json
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +29,7 @@ def replay(
 ) -> None:
     """Run an episode again with its recorded replies and no model. Show what output differs, and grade it again."""
     from seatrial.checks.replay.finding import find_episode
+    from seatrial.cli.display import printing_to_stderr
 
     if task:
         task = absolute_path(task)
@@ -38,7 +38,7 @@ def replay(
     from seatrial.checks.replay.running import replay_episode  # It is slow to import, so a mistake is reported first.
 
     try:
-        with redirect_stdout(sys.stderr):  # Some agents' libraries print.
+        with printing_to_stderr():  # Some agents' libraries print.
             result = asyncio.run(replay_episode(recorded))
     except KeyboardInterrupt:
         raise SeatrialError("Stopped before the end.") from None

@@ -1,8 +1,7 @@
 """The commands that run a model without training it: `preview`, `eval` and `teach`."""
 
 import json
-import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext
 from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated, Any
@@ -120,13 +119,21 @@ def teach(
 
 
 def _run(flow: str, arguments: ConfigArguments, as_json: bool, **parameters: Any) -> None:
+    from seatrial.cli.display import printing_to_stderr
+
+    with printing_to_stderr() if as_json else nullcontext():
+        result = _run_sampling_flow(flow, arguments, **parameters)
+    if as_json:
+        print(json.dumps(result))
+
+
+def _run_sampling_flow(flow: str, arguments: ConfigArguments, endpoint: str | None, **parameters: Any) -> Any:
     """Run the flow `score` or `teach`. Prefect gets the endpoint's URL without its secrets."""
     from seatrial.cli.launch import run_flow
     from seatrial.config import load_config
     from seatrial.reporting.launches import note_command_start
 
     note_command_start()
-    endpoint = parameters.pop("endpoint")
     only_scores = flow == "score"
     # A mistake in the config is reported at once, before Prefect's server starts.
     load_config(
@@ -136,11 +143,8 @@ def _run(flow: str, arguments: ConfigArguments, as_json: bool, **parameters: Any
         only_scores=only_scores,
         is_served=only_scores and endpoint is not None,
     )
-    log = sys.stderr if as_json else sys.stdout
-    with withholding_secrets(endpoint, parameters["key_variable"]) as url, redirect_stdout(log):
-        result = run_flow(flow, **asdict(arguments), endpoint=url, **parameters)
-    if as_json:
-        print(json.dumps(result))
+    with withholding_secrets(endpoint, parameters["key_variable"]) as url:
+        return run_flow(flow, **asdict(arguments), endpoint=url, **parameters)
 
 
 def _parse_extra_body(text: str | None) -> dict[str, Any] | None:
