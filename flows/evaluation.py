@@ -15,7 +15,7 @@ from seatrial.tasks.checks import check_setup, try_first_task
 from seatrial.tasks.prepare import provision
 from seatrial.tasks.sampling import export_for_scoring
 from seatrial.tasks.step import evaluate
-from seatrial.training.finding_checkpoints import find_checkpoint
+from seatrial.training.finding_checkpoints import check_settings_fit, find_checkpoint
 from seatrial.training.standalone.folders import SamplingJob
 from seatrial.training.standalone.results import describe_result, evaluation_result
 from seatrial.training.standalone.settings import log_sampling, served_by, with_samples, without_warm_start
@@ -50,6 +50,7 @@ async def score(
         settings = settings.in_folder(folder_of(settings, deployment.name))
         checkpoint_dir, step = find_checkpoint(settings.run_dir, checkpoint)
         trained_run = checkpoint_dir.parents[1]
+        check_settings_fit(settings, trained_run)
         job = SamplingJob("eval", settings, split, checkpoint=checkpoint_dir)
     if endpoint is not None:
         if model is None and settings.model.name != UNNAMED_MODEL:

@@ -16,6 +16,7 @@ from seatrial.runs.episodes import Episode
 from seatrial.runs.records import Outcome, TaskRef, TaskSplit
 from seatrial.runs.store import RunStore
 from seatrial.trainer.turns import Turn
+from seatrial.training.finding_checkpoints import check_settings_fit, find_checkpoint
 from seatrial.training.standalone.folders import SamplingJob
 from seatrial.training.standalone.settings import with_samples
 from seatrial.training.standalone.tasks import export_scored_tasks, export_teachers_tasks
@@ -111,6 +112,32 @@ def test_only_the_same_unfinished_evaluation_is_resumed(load, tmp_path):
     begin(local)
     (tmp_path / "model/weights").write_text("22")
     assert local.folder_to_resume() is None
+
+
+def test_a_checkpoint_is_not_scored_in_silence_on_another_base_or_scale(load, tmp_path, caplog):
+    lora = ("trainer.lora.rank=4", "trainer.lora.alpha=8")
+    store = RunStore(load(*lora))
+    store.record_episode(episode("d0-m0"))
+    store.close("stopped")
+    with pytest.raises(SetupError, match=r"add trainer\.lora\.alpha=8$"):
+        check_settings_fit(load(lora[0], "run.dir=elsewhere"), store.path)
+    check_settings_fit(load(*lora, "run.dir=elsewhere", part="eval"), store.path)
+    assert not caplog.messages
+    check_settings_fit(load(*lora, "model.name=acme/other"), store.path)
+    assert f"model.name={tmp_path}/model, and this config has acme/other" in caplog.text
+
+
+def test_an_override_that_means_another_folder_gets_the_way_back_to_the_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.yaml").write_text("{model: {name: org/model}, data: {train: builtin:python-errors/train}}")
+    store = RunStore(load_config("job.yaml"))
+    store.record_episode(episode("d0-m0"))
+    store.checkpoint_path(2).mkdir(parents=True)
+    store.close("stopped")
+    with pytest.raises(SetupError, match="holds no run") as refusal:
+        find_checkpoint(load_config("job.yaml", ["trainer.eval_temperature=1"]).run_dir, "latest")
+    advised = load_config("job.yaml", ["trainer.eval_temperature=1", str(refusal.value).split()[-1]])
+    assert find_checkpoint(advised.run_dir, "latest") == (store.checkpoint_path(2), 2)
 
 
 def test_an_edited_task_is_scored_again_and_no_other(load):
