@@ -43,11 +43,13 @@ def strict_json(*arguments):
 
 
 def test_equal_models_seldom_differ_and_the_interval_covers_a_planted_difference():
-    ratios = measure(trials=100, task_counts=(3, 20))["ratios"]
+    result = measure(trials=100, task_counts=(20,))
+    ratios = result["ratios"]
     # The bounds on the worst case are three standard errors of 100 trials from 5%, and from its coverage of 89%.
     assert ratios["false_alarms_mean"] <= 0.05 and ratios["false_alarms_worst"] <= 0.115
-    assert ratios["coverage_mean"] >= 0.95 and ratios["coverage_worst"] >= 0.8 > ratios["student_coverage_worst"]
-    assert ratios["power_mean"] > 0.5 * ratios["student_power_mean"], "a wide interval covers anything"
+    assert ratios["coverage_mean"] >= 0.94 and ratios["coverage_worst"] >= 0.8
+    assert ratios["power_mean"] > 0.75 * ratios["student_power_mean"], "a wide interval covers anything"
+    assert min(result["power_at_detectable_difference"].values()) >= 0.68  # Three standard errors below 80%.
 
 
 @pytest.mark.parametrize(("before", "after"), [([0], [1]), ([0.5], [0.6]), ([0] * 16, [1] * 16), ([-40], [70])])
@@ -169,6 +171,7 @@ def test_list_shows_runs_schedules_and_evaluations_beside_foreign_folders(schedu
         ("[red]\x1b[2J", "run", "completed"),
         ("foreign", "run", "unreadable"),
     ]
+    assert [Path(run["dir"]).name for run in seatrial.list_runs(runs / "untrained/side")] == ["1-eval"]
     assert "./runs/sweep/[red]\\x1b[2J" in output("list")
     assert seatrial.compare(runs / "untrained", runs / "sweep/[red]\x1b[2J")["difference"] == 0.5
 

@@ -193,6 +193,11 @@ def test_a_refusal_names_its_cause_and_changes_nothing(project, out, options, me
     assert sorted(project.rglob("*")) == before
 
 
+def test_a_checkpoints_folder_is_not_taken_for_a_run(project):
+    with pytest.raises(SetupError, match="its step in --checkpoint"):
+        seatrial.save(project / "run/checkpoints/step-000002", project / "out")
+
+
 def test_a_folder_that_appears_meanwhile_stays_and_only_our_own_leftovers_go(project, monkeypatch):
     ours, theirs = project / ".out.0123abcd.partial", project / ".download.partial"
     ours.mkdir()

@@ -104,7 +104,7 @@ def _run_row(run: dict[str, Any]) -> dict[str, Any]:
         score += " *"
     row = run | {"score": score, "created": run["created"] and run["created"][:16].replace("T", " ")}
     if run["kind"] == "evaluation":
-        row["steps"] = None
+        row["steps"] = run["eval_step"] or None  # That of the checkpoint, if it scored one.
     return row
 
 

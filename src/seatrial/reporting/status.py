@@ -114,10 +114,14 @@ def _runs_in(path: Path, depth: int) -> list[dict[str, Any]]:
         entries = set(os.listdir(path))
     except OSError as error:
         return [_describe_run(RunSummary(path, "unreadable", error=error.strerror), "run")]
+    is_run = "run.json" in entries
+    if is_run and path.parent.name == SIDE_RUNS:
+        if path.name.endswith("-eval"):
+            return [_describe_run(summarize_run(RunFolder(path)), "evaluation")]
+        return []  # A check, a preview or a teacher has no score.
     found = []
-    if "run.json" in entries:
-        kind = "evaluation" if path.parent.name == SIDE_RUNS else "run"
-        found.append(_describe_run(summarize_run(RunFolder(path)), kind))
+    if is_run:
+        found.append(_describe_run(summarize_run(RunFolder(path)), "run"))
     for header in path.glob(f"{SIDE_RUNS}/*-eval/run.json"):
         found.append(_describe_run(summarize_run(RunFolder(header.parent)), "evaluation"))
     series = summarize_series(path) if SCHEDULED_RUNS in entries else None

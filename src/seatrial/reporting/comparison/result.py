@@ -51,10 +51,11 @@ def compare(a: str | Path, b: str | Path) -> dict[str, Any]:
         {after.tasks[digest].name: before.tasks[digest].rewards for digest in shared},
         {after.tasks[digest].name: after.tasks[digest].rewards for digest in shared},
     )
-    warnings = [*_task_warnings(before, after), *_error_warnings(before, after), *_setting_warnings(before, after)]
+    warnings = [*_task_warnings(before, after), *_error_warnings(before, after)]
     if paired is None:
         advice = "Score both models on the same tasks with `seatrial eval`."
         raise SetupError(" ".join(["No task has a score in both A and B.", *warnings, advice]))
+    warnings += _setting_warnings(before, after)
     if before.folder.samefile(after.folder) and before.step == after.step:
         warnings.append("A and B are the same evaluation. To compare two steps of one run, write RUN_DIR@STEP.")
     for label, side in (("A", before), ("B", after)):

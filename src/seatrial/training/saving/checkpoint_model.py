@@ -18,7 +18,7 @@ from seatrial.config.resuming import StoredSettings
 from seatrial.gateway.chat import Chat
 from seatrial.reporting.summaries import DAMAGE, schedule_dir
 from seatrial.runs.folder import RunFolder
-from seatrial.runs.manifests import find_damage
+from seatrial.runs.manifests import MANIFEST, find_damage
 from seatrial.runs.schedules.folders import resolve_folder
 from seatrial.trainer.backends.local.exporting import export_in_worker
 from seatrial.trainer.protocols import Backend
@@ -54,6 +54,10 @@ def plan_save(
     if not names_step(checkpoint):
         raise SetupError(f"--checkpoint: {checkpoint} is not a step, `latest` or `best`.")
     run_dir = schedule_dir(resolve_folder(run_dir))
+    if (run_dir / MANIFEST).exists():
+        raise SetupError(
+            f"{display_path(run_dir)} is a checkpoint. Give its run's folder, and its step in --checkpoint."
+        )
     RunFolder(run_dir).or_latest_inside().header()  # Raises a clear error if this is no run folder.
     try:
         run, step = find_step(run_dir, checkpoint)
