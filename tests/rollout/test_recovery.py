@@ -6,11 +6,14 @@ import json
 import pickle
 import random
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.utils import chat_template_utils
 
 from benchmarks.recovery import measure, recovered_share
 from seatrial.base.errors import DiskFullError
@@ -25,8 +28,9 @@ from seatrial.runs.folder import RunFolder
 from seatrial.runs.records import BatchRecord
 from seatrial.runs.resuming.journal import TurnJournal, describe_journals, journaled_rollouts
 from seatrial.runs.store import RunStore
+from seatrial.sandboxes.local.environment import _fix_folder_times
 from tests.support.gateways import assistant, user
-from tests.support.models import CHATML
+from tests.support.models import byte_tokenizer, published_template
 from tests.support.routing import experts_of, routed_turn
 from tests.support.scripted import in_order, make_config, roll_out, rollouts, scripted_model, scripted_runtime
 from tests.support.tasks import write_task
@@ -129,7 +133,12 @@ async def test_given_replies_follow_their_own_conversation_whatever_its_output(j
     assert found == right[::-1] and not any(turn.trained for turn in second.turns)
 
 
-async def test_a_rollout_whose_output_changes_resumes_from_the_first_difference(tmp_path):
+@pytest.mark.parametrize(
+    "task_files",
+    [{}, {"dockerfile": "FROM debian:12\n", "toml": '[environment]\nworkdir = "/app"'}],
+    ids=["folder from the image", "folder made at the start"],
+)
+async def test_a_rollout_whose_output_changes_resumes_from_the_first_difference(tmp_path, task_files):
     """It is stopped at its fifth turn. Its first command lists folders, and its second prints the time."""
     script = in_order("ls -la --full-time", "date +%N", "echo same", "touch done", "exit")
     reached = asyncio.Event()
@@ -140,7 +149,7 @@ async def test_a_rollout_whose_output_changes_resumes_from_the_first_difference(
             await asyncio.Future()
         return script(prompt, request)
 
-    group = rollouts(write_task(tmp_path / "task"))
+    group = rollouts(write_task(tmp_path / "task", **task_files))
     first = scripted_model(hang_at_the_end)
     async with scripted_runtime(tmp_path / "run", first) as pool:
         collecting = asyncio.create_task(pool.collect([group], "test"))
@@ -154,6 +163,15 @@ async def test_a_rollout_whose_output_changes_resumes_from_the_first_difference(
     assert (episode.attempt, episode.outcome.reward) == (1, 1)
     assert (episode.counts["turns_recovered"], episode.counts["turns_lost"]) == (2, 2)
     assert journaled_rollouts(tmp_path / "run") == []
+
+
+def test_fixing_the_times_of_a_sandboxs_folders_follows_no_link(tmp_path):
+    root = tmp_path / "root"
+    (root / "app").mkdir(parents=True)
+    (root / "link").symlink_to(tmp_path)
+    before = tmp_path.stat().st_mtime
+    _fix_folder_times(root)
+    assert root.stat().st_mtime == (root / "app").stat().st_mtime < before == tmp_path.stat().st_mtime
 
 
 async def test_a_retry_after_a_fault_goes_on_from_the_recorded_turns(tmp_path):
@@ -197,11 +215,17 @@ async def test_turns_are_dropped_with_their_task_their_settings_or_their_batch(t
     assert journaled_rollouts(tmp_path) == []
 
 
-def test_a_template_that_writes_the_date_gets_that_of_the_runs_creation(tmp_path):
-    (tmp_path / "run.json").write_text(json.dumps({"format": 2, "created": "2001-02-03T23:59:00+00:00"}))
-    tokenizer = replace(seeded_model().chat.vocabulary, chat_template='{{ strftime_now("%d %b %Y") }}' + CHATML)
+@pytest.mark.parametrize("name", ["llama3_2", "gptoss", "mistral_medium_3_5_v2", "muse_glimmer", "muse_spark"])
+def test_a_template_that_writes_the_date_gets_that_of_the_runs_creation(tmp_path, monkeypatch, name):
+    created = datetime(2001, 2, 3, 23, 59, tzinfo=UTC)
+    (tmp_path / "run.json").write_text(json.dumps({"format": 2, "created": created.isoformat()}))
+    template = published_template(name)
+    tokenizer = replace(seeded_model().chat.vocabulary, chat_template=template, tools_template=template)
     dated = pickle.loads(pickle.dumps(at_run_date(tokenizer, RunFolder(tmp_path))))
-    assert Chat(make_config(tmp_path).model, dated).render([user("Hello")]).startswith("03 Feb 2001")
+    ours = Chat(make_config(tmp_path).model, dated).render([user("Hello")])
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: created))
+    right = byte_tokenizer(template).apply_chat_template([user("Hello")], tokenize=False, add_generation_prompt=True)
+    assert ours == right and "2001" in ours
 
 
 async def test_the_benchmark_finds_the_first_turn_whose_output_changes(tmp_path):
