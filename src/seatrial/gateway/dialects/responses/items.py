@@ -1,5 +1,6 @@
 """The input items of a Responses request, and the chat messages that they stand for."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -13,6 +14,8 @@ from seatrial.gateway.dialects.responses.tools import CUSTOM_INPUT, ResponsesToo
 
 _CALL_ITEM_ID = re.compile(r"(?:fc|ctc)_(?P<reply>[0-9a-f]{9})_\d+")
 """The id that the gateway gave to the item of a call. It tells which calls belong to one reply."""
+_CHUNK_ID = re.compile(r"\AChunk ID: [0-9a-f]{6}(?=\nWall time: )")
+"""Codex begins each command's output with a random id, which no tool takes."""
 
 
 class ItemText(BaseModel):
@@ -145,7 +148,7 @@ def add_items(history: ChatHistory, items: Sequence[InputItem]) -> None:
         elif isinstance(item, CallItem):
             _add_call(history, item, replies)
         elif isinstance(item, ResultItem):
-            history.add_result(item.call_id or "", _parts(item.output))
+            _add_result(history, item)
 
 
 def _add_message(history: ChatHistory, item: MessageItem) -> None:
@@ -162,6 +165,16 @@ def _add_call(history: ChatHistory, item: CallItem, replies: dict[str, AgentMess
         replies[ours["reply"]] = history.add_call(item.call_id, item.function(), replies.get(ours["reply"]))
     else:
         history.add_call(item.call_id, item.function())
+
+
+def _add_result(history: ChatHistory, item: ResultItem) -> None:
+    """Codex's chunk id is made to follow from the call. With a random one, no recorded prompt would come up again."""
+    call_id = item.call_id or ""
+    parts = list(_parts(item.output))
+    if parts and isinstance(parts[0], TextPart):
+        chunk_id = hashlib.sha256(ascii(call_id).encode()).hexdigest()[:6]
+        parts[0] = text_part(_CHUNK_ID.sub(f"Chunk ID: {chunk_id}", parts[0].text))
+    history.add_result(call_id, parts)
 
 
 def _parts(content: _Content) -> Parts:
