@@ -17,9 +17,10 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -34,6 +35,7 @@ from seatrial.runs.resuming.journal import journaled_rollouts
 from seatrial.sandboxes.jail.limits import writable_cgroups
 from tests.support.outages import Relay
 from tests.support.processes import descendants, eventually, gone, is_dead
+from tests.support.startup.fork_server import FORKED_COMMAND
 
 ROOT = Path(__file__).parents[1]
 SIGNALS = {"SIGKILL": signal.SIGKILL, "SIGTERM": signal.SIGTERM, "SIGHUP": signal.SIGHUP}
@@ -45,9 +47,10 @@ IN_STEPS = ("roll out", "update", "sync", "record", "evaluate")
 CLOSING = ("publish", "cleanup")
 WITH_SANDBOXES = ("first-task check", "roll out", "evaluate")
 WITH_TURNS = ("roll out", "evaluate")
-"""In these stages, a fault's delay counts from the first turn that is sampled."""
-LONGEST_DELAYS = {"preflight": 3, "roll out": 0.6, "provision": 0.5, "first-task check": 0.2, "evaluate": 0.2}
-"""How many seconds into a stage a fault may come. The other stages are so short that they get 0.02."""
+"""In these stages a fault waits for newly sampled turns: up to half as many as the stage has."""
+LONGEST_DELAYS = {"preflight": 3, "provision": 0.5, "first-task check": 0.2}
+"""How many seconds into a stage without turns a fault may come. The others are so short that they get 0.02."""
+GROUP_SIZE = 4
 DISK_BYTES = 1 << 30
 TRIES = 3
 """How often a fault may find no victim before it is given up. It is then not counted as a fault."""
@@ -59,8 +62,8 @@ MARK = "SEATRIAL_CHAOS"
 class Fault:
     kind: str
     stage: str
-    delay: float
-    """Seconds into the stage. The fault comes earlier if the stage ends."""
+    lateness: float
+    """The share of the longest wait after which the fault comes. It comes earlier if the stage ends."""
 
 
 def plan(count: int, seed: int, chosen: Sequence[str] = KINDS, stages: Sequence[str] = ()) -> list[Fault]:
@@ -77,22 +80,25 @@ def plan(count: int, seed: int, chosen: Sequence[str] = KINDS, stages: Sequence[
             unused_stages += rng.sample(every_stage, len(every_stage))
         stage = next(stage for stage in unused_stages if stage in allowed)
         unused_stages.remove(stage)
-        faults.append(Fault(kind, stage, rng.uniform(0, LONGEST_DELAYS.get(stage, 0.02))))
+        faults.append(Fault(kind, stage, rng.random()))
     return sorted(faults, key=lambda fault: fault.stage in CLOSING)
 
 
 class RunUnderTest:
     """One training run, whose driver is started again after each fault that ends it."""
 
-    def __init__(self, name: str, job: Path, disk: Path, size: Mapping[str, int], prefect: str) -> None:
+    def __init__(self, name: str, job: Path, disk: Path, prefect: str, *, steps: int, tasks: int, turns: int) -> None:
         self.folder = RunFolder(disk / name)
         self.disk = disk
+        self.steps = steps
+        self.turns_of_stage = {"roll out": tasks * GROUP_SIZE * turns, "evaluate": tasks * turns}
         self.events_file = job.parent / f"{name}.events"
         self.events_file.touch()
         self.env = os.environ | {
             "PREFECT_API_URL": prefect,
             "SEATRIAL_CACHE": str(disk / "cache"),
             MARK: str(self.events_file),
+            **FORKED_COMMAND,  # It saves each driver its imports under pytest, and has no effect elsewhere.
         }
         settings = {
             "run.dir": self.folder.path,
@@ -103,18 +109,21 @@ class RunUnderTest:
             "agent.kwargs.cut_note": '""',
             "rollout.max_context": 128,
             "rollout.attempts": 6,
-            "rollout.group_size": 4,
+            "rollout.max_turns": turns,
+            "rollout.tasks_per_step": tasks,
+            "rollout.group_size": GROUP_SIZE,
             "rollout.concurrency": 6,
             "trainer.learning_rate": 0.001,  # Low enough that the last steps still have something to learn.
             "trainer.warmup_steps": 5,
             "trainer.eval_interval": 1,
+            "trainer.eval_max_tasks": tasks,
             "trainer.checkpoint_interval": 3,
-            **size,
         }
         self.command = [sys.executable, "-m", "seatrial", "run", str(job), *(f"{k}={v}" for k, v in settings.items())]
         self.output = job.parent / f"{name}.output"
         self.driver: psutil.Popen | None = None
         self.driver_starts = 0
+        self._earlier_pid: int | None = None
         atexit.register(self.kill)
         self.snapshots: list[tuple[int, set[str]]] = []
 
@@ -124,10 +133,13 @@ class RunUnderTest:
 
     def start(self) -> None:
         """Start the driver, unless it is running."""
-        if not self.alive:
-            with self.output.open("a") as output:
-                self.driver = psutil.Popen(self.command, stdout=output, stderr=output, cwd=ROOT, env=self.env)
-            self.driver_starts += 1
+        if self.alive:
+            return
+        self._earlier_pid = self._recorded_pid()
+        command = [*self.command, f"trainer.max_training_steps={self.steps}"]
+        with self.output.open("a") as output:
+            self.driver = psutil.Popen(command, stdout=output, stderr=output, cwd=ROOT, env=self.env)
+        self.driver_starts += 1
 
     def kill(self) -> None:
         if self.driver and self.alive:
@@ -136,10 +148,18 @@ class RunUnderTest:
 
     def stage(self) -> str | None:
         """The stage that the present driver is in, or None if it has not opened the run yet."""
-        with suppress(Exception):  # The folder is not there yet.
-            if self.driver and self.folder.header()["driver"]["pid"] == self.driver.pid:
-                return self.folder.stage()
-        return None
+        if self._recorded_pid() == self._earlier_pid:
+            return None
+        return self.folder.stage()
+
+    def process(self) -> psutil.Process:
+        """The process that has opened the run. Under pytest it is a fork, and `driver` only passes on its status."""
+        return psutil.Process(self._recorded_pid())
+
+    def _recorded_pid(self) -> int | None:
+        if not self.folder.exists:
+            return None
+        return self.folder.header().get("driver", {}).get("pid")
 
     def finish(self) -> None:
         """Let the run go on to its end."""
@@ -227,6 +247,8 @@ def inject(run: RunUnderTest, fault: Fault) -> float | None:
 
 def _wait_for_moment(run: RunUnderTest, fault: Fault) -> bool:
     """Wait until the run is at the fault's stage and delay. Returns False if that moment was missed."""
+    if fault.stage in IN_STEPS and not run.alive and run.folder.steps_done() == run.steps:
+        run.steps += 1  # The run has used up its steps before its faults.
     run.start()
     if fault.stage in OPENING and run.stage() not in (None, *OPENING[: OPENING.index(fault.stage) + 1]):
         run.kill()  # Only a new driver goes through that stage again.
@@ -234,26 +256,26 @@ def _wait_for_moment(run: RunUnderTest, fault: Fault) -> bool:
         return False
     while run.stage() != fault.stage:
         if not run.alive:
-            if run.folder.exists and run.folder.state() == "completed" and fault.stage in IN_STEPS:
-                sys.exit("The run ended before its faults did. Give it more --steps.")
             return False
-        time.sleep(0.002 if run.stage() else 0.05)  # A driver's imports take seconds, and so does its first stage.
+        is_urgent = run.stage() and fault.stage not in WITH_TURNS  # A driver's imports take seconds, and so do turns.
+        time.sleep(0.002 if is_urgent else 0.05)
     if fault.stage in WITH_TURNS:
-        _wait_for_new_turn(run, fault.stage)
-    deadline = time.monotonic() + fault.delay
+        _wait_for_new_turns(run, fault.stage, 1 + int(fault.lateness * run.turns_of_stage[fault.stage] / 2))
+        return run.alive
+    deadline = time.monotonic() + fault.lateness * LONGEST_DELAYS.get(fault.stage, 0.02)
     while fault.kind != "sandbox" and time.monotonic() < deadline and run.stage() == fault.stage:
         time.sleep(0.002)
     return run.alive
 
 
-def _wait_for_new_turn(run: RunUnderTest, stage: str) -> None:
-    """Wait until the agent has a reply that was sampled just now, or until the stage ends."""
+def _wait_for_new_turns(run: RunUnderTest, stage: str, count: int) -> None:
+    """Wait until the agents have `count` replies that were sampled from now on, or until the stage ends."""
     known = len(run.events())
     while run.alive and run.stage() == stage:
         turns: dict[str, set[tuple[str, str]]] = defaultdict(set)
         for event, rollout, prompt in run.events()[known:]:
             turns[event].add((rollout, prompt))
-        if turns["asked"] & turns["got"]:
+        if len(turns["asked"] & turns["got"]) >= count:
             return
         time.sleep(0.02)
 
@@ -267,7 +289,8 @@ def strike(run: RunUnderTest, kind: str) -> bool:
         return False
     if kind == "disk":
         return _fill_disk(run)
-    run.driver.send_signal(SIGNALS[kind])
+    with suppress(psutil.NoSuchProcess):
+        run.process().send_signal(SIGNALS[kind])
     status = run.driver.wait(300)
     if kind == "SIGKILL":
         return status == -signal.SIGKILL
@@ -278,7 +301,7 @@ def _kill_child(run: RunUnderTest, word: str) -> bool:
     """Kill the driver's next descendant whose command line holds `word`. Returns False if the driver ends first."""
     while run.alive:
         with suppress(psutil.Error):
-            found = descendants(run.driver, word)
+            found = descendants(run.process(), word)
             if found and _suspend(found[-1]):
                 found[-1].kill()
                 return gone(found[-1:])  # Until then, the next fault could take the same victim.
@@ -319,23 +342,17 @@ def optimizer_steps(folder: RunFolder) -> tuple[int, int]:
 
 
 def measure(options: argparse.Namespace, work: Path, prefect: str) -> dict[str, object]:
-    """Train once without faults and once with them, and return the comparison."""
+    """Train once with faults and once without them, and return the comparison."""
     from tests.support.runs import write_job
     from tests.support.training import plain_model, weights_of
 
     faults = plan(options.faults, options.seed, options.kinds, options.stages)
     relay = Relay(prefect)
-    steps = options.steps or 3 + sum(fault.stage in IN_STEPS for fault in faults) + 3 * bool(options.outage)
+    steps = options.steps or 2 + sum(fault.stage in IN_STEPS for fault in faults) + 3 * bool(options.outage)
     job = write_job(work)
     groups = _cgroups()
-    size = {
-        "trainer.max_training_steps": steps,
-        "rollout.max_turns": options.turns,
-        "rollout.tasks_per_step": options.tasks,
-        "trainer.eval_max_tasks": options.tasks,
-    }
-    unbroken, broken = (RunUnderTest(name, job, work / "disk", size, relay.url) for name in ("unbroken", "broken"))
-    unbroken.finish()
+    new_run = partial(RunUnderTest, job=job, disk=work / "disk", prefect=relay.url)
+    broken = new_run("broken", steps=steps, tasks=options.tasks, turns=options.turns)
     left = Counter[str]()
     stops = []
     struck = []
@@ -357,6 +374,8 @@ def measure(options: argparse.Namespace, work: Path, prefect: str) -> dict[str, 
     left += broken.leftovers()
     if options.cgroups:
         left["folders"] += len(_cgroups() - groups)
+    unbroken = new_run("unbroken", steps=broken.steps, tasks=options.tasks, turns=options.turns)
+    unbroken.finish()
     ours, right = (weights_of(plain_model(each.folder.model)) for each in (broken, unbroken))
     tracebacks = unbroken.tracebacks() + broken.tracebacks()
     for text in tracebacks:
@@ -374,7 +393,7 @@ def measure(options: argparse.Namespace, work: Path, prefect: str) -> dict[str, 
         "faults": dict(Counter(fault.kind for fault in struck)),
         "stages": dict(Counter(fault.stage for fault in struck)),
         "faults_without_victim": len(faults) - len(struck),
-        "steps": steps,
+        "steps": broken.steps,
         "optimizer_steps": counts[1][1],
         "driver_starts": broken.driver_starts,
         "longest_stop_seconds": round(max(stops, default=0), 1),
@@ -431,7 +450,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=10, help="The turns of each episode.")
     parser.add_argument("--tasks", type=int, default=3, help="The tasks of each step and of each evaluation, up to 3.")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, help="By default, enough for the faults.")
+    parser.add_argument("--steps", type=int, help="The run gets more if it ends before its faults do.")
     parser.add_argument(
         "--outage", type=float, default=0, help="Seconds for which the Prefect server is also away, once."
     )

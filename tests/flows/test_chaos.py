@@ -16,7 +16,7 @@ from tests.support.startup.fork_server import forking
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)  # It starts a run four times, which takes minutes on a busy machine.
+@pytest.mark.timeout(600)  # It starts a run four times, which takes minutes on a busy machine.
 def test_faults_in_the_middle_of_episodes_lose_nothing_and_leave_nothing(tmp_path, shared_server):
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
     shell = Shell(tmp_path, shared_server | forking("chaos.py"))
@@ -34,7 +34,7 @@ def test_a_driver_that_ends_with_success_after_a_signal_was_no_victim(exit_code,
     code = f"import signal as s; s.pthread_sigmask(s.SIG_BLOCK, [15]); print(); s.sigwait([15]); exit({exit_code})"
     with psutil.Popen([sys.executable, "-uc", code], stdout=subprocess.PIPE) as driver:
         driver.stdout.readline()
-        assert strike(SimpleNamespace(driver=driver, alive=True), "SIGTERM") == is_victim
+        assert strike(SimpleNamespace(driver=driver, process=lambda: driver, alive=True), "SIGTERM") == is_victim
 
 
 @pytest.mark.parametrize("kind", ["SIGKILL", "trainer"])

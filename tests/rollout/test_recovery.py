@@ -7,6 +7,7 @@ import pickle
 import random
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,13 +33,28 @@ from seatrial.sandboxes.local.environment import _fix_folder_times
 from tests.support.gateways import assistant, user
 from tests.support.models import byte_tokenizer, published_template
 from tests.support.routing import experts_of, routed_turn
-from tests.support.scripted import in_order, make_config, roll_out, rollouts, scripted_model, scripted_runtime
+from tests.support.scripted import (
+    ScriptedSampler,
+    in_order,
+    make_config,
+    roll_out,
+    rollouts,
+    scripted_model,
+    scripted_runtime,
+)
 from tests.support.tasks import write_task
+
+
+@cache
+def model_without_script():
+    return scripted_model(None)
 
 
 def seeded_model():
     """Each reply depends on its seed, as a real sampler's does."""
-    return scripted_model(lambda _, request: f"reply {random.Random(request.seed).random()}")
+    model = model_without_script()
+    sampler = ScriptedSampler(model.chat, lambda _, request: f"reply {random.Random(request.seed).random()}")
+    return replace(model, sampler=sampler)
 
 
 def session_with(model, journal, oldest_version=0, **options):
