@@ -57,18 +57,18 @@ async def test_a_call_reaches_the_agent_in_its_tools_own_form_and_comes_back_as_
     assert "start: begin" in agent.prompt() and "Sub-agents." in agent.prompt() and "web_search" not in agent.prompt()
 
 
-async def test_codexs_random_chunk_id_does_not_change_the_prompt(rollout):
+async def test_codexs_random_chunk_id_and_its_jitter_do_not_change_the_prompt(rollout):
     prompts = []
-    for chunk_id in ("0837dd", "eb58e6"):
+    for chunk_id, seconds in (("0837dd", "2.3000"), ("eb58e6", "2.3002")):
         agent = rollout(calling("f"), "done")
         events = events_of(await agent.post("responses", input="go", tools=[FUNCTION], stream=True))
         reasoning, call = events[-1]["response"]["output"]
-        output = f"Chunk ID: {chunk_id}\nWall time: 0.0000 seconds\nOutput:\nChunk ID: abcdef\nWall time: 1"
+        output = f"Chunk ID: {chunk_id}\nWall time: {seconds} seconds\nOutput:\nChunk ID: abcdef"
         result = result_of(call) | {"output": output}
         await agent.answer("responses", input=[user("go"), reasoning, call, result], tools=[FUNCTION])
         prompts.append(agent.prompt())
     assert prompts[0] == prompts[1]
-    assert prompts[0].count("Chunk ID: ") == 2 and "Output:\nChunk ID: abcdef" in prompts[0]
+    assert prompts[0].count("Chunk ID: ") == 2 and "2.3000 seconds\nOutput:\nChunk ID: abcdef" in prompts[0]
 
 
 async def test_a_stream_has_every_event_in_order_and_each_has_the_clients_type(rollout):

@@ -14,8 +14,8 @@ from seatrial.gateway.dialects.responses.tools import CUSTOM_INPUT, ResponsesToo
 
 _CALL_ITEM_ID = re.compile(r"(?:fc|ctc)_(?P<reply>[0-9a-f]{9})_\d+")
 """The id that the gateway gave to the item of a call. It tells which calls belong to one reply."""
-_CHUNK_ID = re.compile(r"\AChunk ID: [0-9a-f]{6}(?=\nWall time: )")
-"""Codex begins each command's output with a random id, which no tool takes."""
+_CODEX_HEADER = re.compile(r"Chunk ID: [0-9a-f]{6}\nWall time: (?P<seconds>[0-9]{1,9}\.[0-9]{4}) seconds\n")
+"""Codex begins each command's output with a random id, which no tool takes, and with a time that jitters."""
 
 
 class ItemText(BaseModel):
@@ -168,13 +168,21 @@ def _add_call(history: ChatHistory, item: CallItem, replies: dict[str, AgentMess
 
 
 def _add_result(history: ChatHistory, item: ResultItem) -> None:
-    """Codex's chunk id is made to follow from the call. With a random one, no recorded prompt would come up again."""
     call_id = item.call_id or ""
     parts = list(_parts(item.output))
     if parts and isinstance(parts[0], TextPart):
-        chunk_id = hashlib.sha256(ascii(call_id).encode()).hexdigest()[:6]
-        parts[0] = text_part(_CHUNK_ID.sub(f"Chunk ID: {chunk_id}", parts[0].text))
+        parts[0] = text_part(_with_repeatable_header(parts[0].text, call_id))
     history.add_result(call_id, parts)
+
+
+def _with_repeatable_header(output: str, call_id: str) -> str:
+    """Keeps the form of Codex's header. With its own values, no recorded prompt would come up again after a resume."""
+    header = _CODEX_HEADER.match(output)
+    if header is None:
+        return output
+    chunk_id = hashlib.sha256(ascii(call_id).encode()).hexdigest()[:6]
+    seconds = round(float(header["seconds"]), 1)
+    return f"Chunk ID: {chunk_id}\nWall time: {seconds:.4f} seconds\n{output[header.end() :]}"
 
 
 def _parts(content: _Content) -> Parts:
