@@ -168,7 +168,7 @@ async def open_bench(chat: Chat, sampler: Any, agent: str = "shell", **rollout: 
             rollout=rollout,
         )
         store = RunStore(config)
-        pool = await RolloutPool.start(config, store, ServedModel(chat, ReplyParser(chat), sampler, 32768), sampler)
+        pool = await RolloutPool.start(config, store, ServedModel(chat, ReplyParser(chat), sampler, 131072), sampler)
         try:
             yield Bench(pool, TaskRef("task", str(task), "digest", "task"), config.rollout.max_turns)
         finally:
@@ -271,8 +271,9 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", nargs="+", choices=(*PARTS, "network"), default=PARTS)
     parser.add_argument("--tiny", action="store_true", help="Only show that each part runs. Its figures mean nothing.")
+    parser.add_argument("--agent-turns", type=int, default=Sizes.agent_turns, help="For two_workers; up to 120.")
     options = parser.parse_args()
-    sizes = TINY if options.tiny else Sizes()
+    sizes = TINY if options.tiny else Sizes(agent_turns=options.agent_turns)
     chat = make_chat()
     results: dict[str, Any] = {"ratios": {}}
     for part in (two_workers, driver_cpu_saved, rollouts_10x, long_rollouts):
