@@ -42,6 +42,7 @@ sandbox:
 rollout:
   tasks_per_step: 8
   group_size: 8
+  curriculum: false # The recipe has none. Without one, the training reward can be compared with the recipe's.
   concurrency: 64
   max_turns: 10
   max_tokens: 8192

@@ -34,6 +34,7 @@ sandbox:
 rollout:
   tasks_per_step: 4
   group_size: 8
+  curriculum: false # So that the graph of the training reward shows the learning.
   min_signal_groups: 1 # At first few rollouts are rewarded, and a step with none would teach nothing.
   max_turns: 2
   max_tokens: 28

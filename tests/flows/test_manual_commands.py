@@ -195,6 +195,8 @@ SMALLER = {
     "export": ["--rows", 10],
     "gold": [],
     "speed": ["--model", "model", "--layers", 1, "--shorten", 50, "--only", "appended_of_limit", "sample_vs_best"],
+    "staleness": ["--seeds", 2, "--steps", 2, "--staleness", 1],
+    "workers": ["--tiny", "--only", "rollouts_10x"],
 }
 SMALLER_INSIDE = {
     "long_context": ({"TOKENS": 2048, "WORDS": 2000}, []),
@@ -224,7 +226,7 @@ def run_benchmark(name, home, env, *arguments):
 
 def test_each_benchmark_has_a_test():
     names = {Path(line.split()[1]).stem for line in lines_of("benchmarks")}
-    assert names <= {*SMALLER, *SMALLER_INSIDE, "demo", *TESTED_BESIDE_THEIR_CODE}
+    assert names <= {*SMALLER, *SMALLER_INSIDE, "demo", "learning", *TESTED_BESIDE_THEIR_CODE}
 
 
 @pytest.mark.parametrize("name", SMALLER)
@@ -232,7 +234,7 @@ def test_benchmarks(name, tmp_path, shared_server):
     write_rows(tmp_path)
     (tmp_path / "ROWS").symlink_to("rows.parquet")
     save_model(tmp_path / "model", tokenizer=byte_tokenizer())
-    env = shared_server | forking("speed.py")
+    env = shared_server | forking("speed.py", "staleness.py")
     env["GLIBC_TUNABLES"] = worker_environment()["GLIBC_TUNABLES"]  # Or speed.py would start again, to set them.
     assert run_benchmark(name, tmp_path, env, *SMALLER[name])["ratios"]
 
@@ -251,3 +253,12 @@ def test_the_demos_benchmark(tmp_path, shared_server):
     model = save_model(tmp_path / "model", tokenizer=byte_tokenizer(published_template("qwen2_5")))
     settings = [f"model.name={model}", "rollout.max_context=1024", *TINY_DEMO]
     assert run_benchmark("demo", tmp_path, shared_server, *settings, "--seeds", 4)["ratios"]
+
+
+def test_the_learning_benchmark_interpolates_the_curves_that_it_has_kept(tmp_path, shared_server):
+    scores = {"plain": [0, 1.0, 1.25, 1.75], "ours": [0, 1.0, 2.0]}
+    for arm, curve in scores.items():
+        points = [{"step": n, "tokens": 600 * n, "seconds": 10, "score": score} for n, score in enumerate(curve)]
+        (tmp_path / f"demo-{arm}-4.json").write_text(json.dumps(points))
+    result = run_benchmark("learning", tmp_path, shared_server, "--out", tmp_path, "--sets", "demo", "--seeds", 4)
+    assert result["ratios"] == pytest.approx({"tokens_to_score": 1500 / 900, "time_to_score": 1})

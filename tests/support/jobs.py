@@ -21,7 +21,13 @@ def write_config(folder, group_size):
         "model": {"name": str(folder / "model")},
         "data": {"train": "train", "eval": "eval"},
         "agent": {"kwargs": {"system_prompt": "", "finish": ".", "allow": ">"}},
-        "rollout": {"tasks_per_step": 3, "group_size": group_size, "max_tokens": 1, "max_context": 16},
+        "rollout": {
+            "tasks_per_step": 3,
+            "group_size": group_size,
+            "curriculum": False,  # Tests count the episodes, and expect each task in its turn.
+            "max_tokens": 1,
+            "max_context": 16,
+        },
         "trainer": {"device": "cpu", "learning_rate": 0.01, "max_training_steps": 6, "eval_interval": 0},
     }
     (folder / "job.json").write_text(json.dumps(config))

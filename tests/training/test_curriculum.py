@@ -283,3 +283,18 @@ def test_a_wrong_mixture_is_refused(tmp_path, override, words):
     (tmp_path / "job.yaml").write_text("{model: {name: a/b}, data: {train: .}}")
     with pytest.raises(SetupError, match=words):
         read_config(tmp_path / "job.yaml", [override])
+
+
+@pytest.mark.parametrize(
+    ("backend", "rollout", "most_tasks"),
+    [
+        ("torch", {}, 32),
+        ("torch", {"curriculum": False}, 8),
+        ("cortex", {}, 8),
+        ("cortex", {"max_tasks_per_step": 12}, 12),
+        ("cortex", {"min_signal_groups": 1}, 32),
+    ],
+)
+def test_it_is_on_by_default_and_on_cortex_a_step_does_not_grow_unasked(backend, rollout, most_tasks):
+    config = Config(model={"name": "m"}, data={"train": "t"}, rollout=rollout, trainer={"backend": backend})
+    assert config.most_tasks_per_step == most_tasks

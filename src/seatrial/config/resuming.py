@@ -32,6 +32,7 @@ _NEVER_INHERITED = (
 """These apply to one command only, or grant a permission. Removing a permission from the config must revoke it."""
 _FIRST_DEFAULTS = {
     "data.eval_fraction": 0.1,
+    "rollout.curriculum": False,
     "rollout.on_verifier_error": "error",
     "trainer.keep_best_checkpoint": False,
     "trainer.loss.algorithm": "grpo",

@@ -58,10 +58,7 @@ def _cortex_backend(config: Config, folder: RunFolder) -> Backend:
     from seatrial.trainer.backends.cortex.plan import CortexSpec
 
     rollout = config.rollout
-    most_tasks = rollout.tasks_per_step
-    if rollout.min_signal_groups or rollout.curriculum:
-        most_tasks = rollout.most_tasks_per_step
-    most_episodes = rollout.group_size * most_tasks
+    most_episodes = rollout.group_size * max(rollout.tasks_per_step, config.most_tasks_per_step)
     may_queue = gpu_wait_seconds(config, folder) > 0
     spec = CortexSpec(config.model, config.trainer, config.run.seed, rollout.temperature, most_episodes, may_queue)
     return CortexBackend(spec, folder.id, folder.leases, folder.checkpoint_path(0).parent)

@@ -43,6 +43,7 @@ class BatchCollector:
     ) -> None:
         self._rollout = config.rollout
         self._trainer = config.trainer
+        self._most_tasks = config.most_tasks_per_step
         self._seed = config.run.seed
         self._reward_key = config.data.reward_key
         self._store = store
@@ -64,7 +65,7 @@ class BatchCollector:
             advantages = await asyncio.to_thread(episode_advantages, groups, self._estimator)
             sizes = [self._size_of(group) for group in groups]
             more = max(self._refills_needed(sizes), self._further_draws_needed(groups, advantages))
-            room = self._rollout.most_tasks_per_step - len(groups)
+            room = self._most_tasks - len(groups)
             sizes += [self._rollout.first_members] * min(more, room)
         task_rewards = None
         if self._rollout.curriculum:

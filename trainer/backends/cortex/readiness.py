@@ -116,7 +116,7 @@ def _reply_size_problems(plan: JobPlan) -> Iterator[str]:
         yield (
             f"rollout.tasks_per_step: {episodes} episodes of {plan.context_tokens} tokens can make a reply of "
             f"{reply_bytes >> 20} MiB, and Cortex delivers {REPLY_BYTES >> 20}. Keep tasks "
-            "(rollout.max_tasks_per_step, with rollout.min_signal_groups or rollout.curriculum) x rollout.group_size x "
+            "(rollout.max_tasks_per_step, if a step may draw more) x rollout.group_size x "
             f"rollout.max_context within {REPLY_BYTES // REPLY_BYTES_PER_TOKEN:,}."
         )
 

@@ -97,8 +97,10 @@ def describe_cost(config: Config, cost: RunCost, preview: PreviewMeasurements) -
         lines.append(
             f"  A preview with --tasks {tasks} --samples {config.rollout.group_size} narrows the time's range."
         )
-    most_draws = config.rollout.most_tasks_per_step / config.rollout.tasks_per_step
-    if (config.rollout.min_signal_groups or config.rollout.curriculum) and most_draws > 1:
+    most_draws = config.most_tasks_per_step / config.rollout.tasks_per_step
+    if config.rollout.first_members < config.rollout.group_size:
+        lines.append("  These figures are for whole groups. The curriculum stops a group whose first rollouts agree.")
+    if most_draws > 1:
         lines.append(f"  A step in which few groups' rewards differ draws up to {most_draws:.2g} times as many tasks.")
     lines.append(f"  The preview is {display_path(preview.folder)}.")
     return lines

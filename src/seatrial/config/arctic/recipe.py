@@ -22,6 +22,7 @@ DEFAULTS: dict[str, Any] = {
     "rollout.tasks_per_step": 8,
     "rollout.group_size": 8,
     "rollout.concurrency": 64,
+    "rollout.curriculum": False,
     "rollout.max_turns": 10,
     "rollout.max_tokens": 8192,
     "rollout.max_context": 32768,

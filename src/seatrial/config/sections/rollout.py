@@ -41,8 +41,9 @@ class RolloutConfig(Settings):
     """Draw more tasks until a step has this many groups whose rewards are not all equal."""
     max_tasks_per_step: PositiveInt | None = None
     """The most tasks that a step may draw to reach `rollout.min_signal_groups`, or to refill its batch under \
-`rollout.curriculum`. By default it is four times `rollout.tasks_per_step`."""
-    curriculum: bool = False
+`rollout.curriculum`. By default it is four times `rollout.tasks_per_step`. Cortex limits a batch's size, so there a \
+step refills only if you set this or `rollout.min_signal_groups`."""
+    curriculum: bool = True
     """Draw the tasks whose rewards differ more often, stop a group whose first members all agree, and refill a \
 batch that is left with little signal. See docs/curriculum.md."""
     curriculum_from: Path | None = None
@@ -96,11 +97,6 @@ counts only in the baseline."""
     """The total number of attempts at a rollout that fails through no fault of the policy."""
     max_error_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25
     """A step or an evaluation fails when more than this share of its rollouts end in errors."""
-
-    @property
-    def most_tasks_per_step(self) -> int:
-        """`max_tasks_per_step`, or its default."""
-        return self.max_tasks_per_step or 4 * self.tasks_per_step
 
     @property
     def first_members(self) -> int:

@@ -88,6 +88,18 @@ class Config(Settings):
         assert self.run.dir is not None, "load_config always chooses a run folder"
         return self.run.dir
 
+    @property
+    def most_tasks_per_step(self) -> int:
+        """How many tasks a step may draw, with those of a refill and those for `rollout.min_signal_groups`."""
+        rollout = self.rollout
+        if not rollout.curriculum and not rollout.min_signal_groups:
+            return rollout.tasks_per_step
+        if rollout.max_tasks_per_step:
+            return rollout.max_tasks_per_step
+        if self.trainer.backend == "cortex" and not rollout.min_signal_groups:
+            return rollout.tasks_per_step
+        return 4 * rollout.tasks_per_step
+
     def in_folder(self, folder: Path) -> Self:
         """Return a copy of the config whose `run.dir` is `folder`."""
         return self.model_copy(update={"run": self.run.model_copy(update={"dir": folder})})
