@@ -42,6 +42,7 @@ def played(reward, turns=None, *, task="task", cause="sandbox", detail="", endin
 
 class Recorded(RunStore):
     def __init__(self, folder, *, model="tiny", **sections):
+        sections["rollout"] = {"curriculum": False, **sections.get("rollout", {})}
         config = Config(
             model={"name": model}, data={"train": "builtin:python-errors/train"}, run={"dir": folder}, **sections
         )

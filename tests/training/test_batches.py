@@ -22,7 +22,7 @@ from tests.support.tasks import write_task
 
 async def steps(tmp_path, count, sandbox=None, **rollout):
     """The tasks of each step's groups, and its batch record."""
-    rollout = {"group_size": 4, "max_error_fraction": 0.5, **rollout}
+    rollout = {"curriculum": False, "group_size": 4, "max_error_fraction": 0.5, **rollout}
     data = {"train": str(tmp_path / "tasks"), "eval_fraction": 0}
     config = make_config(
         tmp_path / "run", data=data, rollout=rollout, sandbox=sandbox, agent={"kwargs": {"finish": "."}}

@@ -73,7 +73,7 @@ class Run:
     """Stands in for the pool. An episode has eight turns, and passes more often after a longer prefix."""
 
     def __init__(self, folder, lives=-1, staleness=0, steps=12, **rollout):
-        rollout = {"prefixes": True, "tasks_per_step": 2, "group_size": 4, **rollout}
+        rollout = {"prefixes": True, "curriculum": False, "tasks_per_step": 2, "group_size": 4, **rollout}
         trainer = {"max_staleness": staleness, "max_training_steps": steps}
         self.config = Config(
             model={"name": "m"}, data={"train": "t"}, run={"dir": folder}, rollout=rollout, trainer=trainer
