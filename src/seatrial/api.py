@@ -11,6 +11,7 @@ from seatrial import config as configs
 from seatrial.base.files import write_text
 from seatrial.base.paths import cache_dir
 from seatrial.config import Config
+from seatrial.config.resuming import values_to_launch
 from seatrial.flows.support.calling import call_flow, run_blocking
 from seatrial.gateway.endpoints.addresses import withholding_secrets
 
@@ -170,7 +171,7 @@ def _import_teach_flow() -> Callable[..., Any]:
 def _config_path(config: str | Path | Config) -> str:
     """Returns a path to the config. Prefect stores a flow's parameters for its retries, so a flow takes no object."""
     if isinstance(config, Config):
-        return str(_write_to_cache(config.model_dump_json()))
+        return str(_write_to_cache(json.dumps(values_to_launch(config))))
     return str(config)
 
 

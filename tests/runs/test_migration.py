@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from seatrial.config import Config
+from seatrial.config import Config, load_config
+from seatrial.config.resuming import StoredSettings, values_to_launch
 from seatrial.runs.folder import RunFolder
 from seatrial.runs.resuming.migration import upgrade_to_format_2
 from seatrial.runs.store import RunStore
@@ -20,7 +21,7 @@ def folder(tmp_path):
 
 
 def reopen(folder):
-    RunStore(Config(**json.loads((folder.path / "config.json").read_text())).in_folder(folder.path)).unlock()
+    RunStore(StoredSettings(folder.path).config().in_folder(folder.path)).unlock()
 
 
 def stored_advantages(folder):
@@ -45,3 +46,21 @@ def test_a_draw_that_never_ran_is_not_trusted(folder):
     reopen(folder)
     assert folder.drawn_task_name(9) is None
     assert folder.drawn_task_name(3) == folder.episode("d0000003-m00-a1").task
+
+
+def test_a_config_that_was_built_in_code_leaves_a_begun_run_its_own_defaults(folder, tmp_path):
+    def launched(**changes):
+        values = json.loads((folder.path / "config.json").read_text())
+        del values["data"]["eval_fraction"]
+        values["run"]["dir"] = folder.path
+        values["rollout"] |= changes
+        values["model"]["name"] = str(tmp_path / "model")
+        for part in ("train", "eval"):
+            values["data"][part][0]["path"] = str(tmp_path / part)
+        (tmp_path / "job.json").write_text(json.dumps(values_to_launch(Config(**values))))
+        return load_config(tmp_path / "job.json")
+
+    for name in ("model", "train", "eval"):
+        (tmp_path / name).mkdir()
+    assert (launched().rollout.curriculum, launched().data.eval_fraction) == (False, 0.1)
+    assert launched(curriculum=True).rollout.curriculum

@@ -227,6 +227,17 @@ def given_keys(config: Config) -> set[str]:
     return {key for key in keys if any(f"{written_key}.".startswith(f"{key}.") for written_key in written)}
 
 
+def values_to_launch(config: Config) -> dict[str, Any]:
+    """Return the values of a config object, less each default that has changed, so that a begun run keeps its own."""
+    values = config.model_dump(mode="json")
+    written = config.model_dump(mode="json", exclude_unset=True)
+    for key in _FIRST_DEFAULTS:
+        if lookup(written, key) is MISSING:
+            section, _, name = key.rpartition(".")
+            del lookup(values, section)[name]
+    return values
+
+
 def _stored_config(run_dir: Path) -> Config:
     """Return a run's config. A key that is newer than the run gets the value that describes what the run did."""
     values = read_json(run_dir / "config.json")
