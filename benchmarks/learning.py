@@ -125,8 +125,8 @@ def learning_curve(folder: RunFolder, seconds: Counter[int]) -> list[Point]:
     return points
 
 
-def first_reaching(score: float, curve: list[Point]) -> Point | None:
-    """Where the straight lines between the evaluations first rise to `score`. None if they never do."""
+def first_reaching(score: float, curve: list[Point]) -> Point:
+    """Where the straight lines between the evaluations first rise to `score`."""
     for before, after in pairwise(curve):
         if before.score < score <= after.score:
             share = (score - before.score) / (after.score - before.score)
@@ -136,7 +136,7 @@ def first_reaching(score: float, curve: list[Point]) -> Point | None:
                 seconds=before.seconds + share * (after.seconds - before.seconds),
                 score=score,
             )
-    return None
+    sys.exit("A run never scored above 0, so there is nothing to compare.")
 
 
 def measure(out: Path, name: str, score: float, overrides: list[str]) -> list[Point]:
@@ -151,14 +151,15 @@ def measure(out: Path, name: str, score: float, overrides: list[str]) -> list[Po
 
 
 def compare_arms(score: float, curves: dict[str, list[Point]]) -> dict[str, Any]:
-    """One seed's result. A run that never reaches the score counts with all that it spent, and is named."""
-    reached = {arm: first_reaching(score, curve) for arm, curve in curves.items()}
-    plain = reached["plain"] or curves["plain"][-1]
-    ours = reached["ours"] or curves["ours"][-1]
+    """One seed's result. If a run never reaches the score, the highest score that both have reached stands for it."""
+    best = {arm: max(point.score for point in curve) for arm, curve in curves.items()}
+    common = min(score, *best.values())
+    plain = first_reaching(common, curves["plain"])
+    ours = first_reaching(common, curves["ours"])
     return {
         "plain": asdict(plain),
         "ours": asdict(ours),
-        "fell_short": [arm for arm, point in reached.items() if point is None],
+        "fell_short": [arm for arm in curves if best[arm] < score],
         "tokens_to_score": plain.tokens / ours.tokens,
         "time_to_score": plain.seconds / ours.seconds,
     }
