@@ -114,9 +114,8 @@ def _positive(text: str) -> int:
 def main(words: list[str]) -> int:
     arguments = parse_arguments(words)
     try:
-        Certificates.read(
-            arguments.certificates, "--certificates"
-        )  # Or each job would fail after its time in the queue.
+        # Otherwise each job would find a wrong folder only after its time in the queue.
+        Certificates.read(arguments.certificates, "--certificates")
         jobs = [make_job(arguments) for _ in range(arguments.jobs)]
         if arguments.print:
             print(jobs[0].job_script())

@@ -34,7 +34,9 @@ async def sampling(job: SamplingJob, *, completion_message: str) -> AsyncIterato
     earlier = job.folder_to_resume()
     if earlier:
         config = config.in_folder(earlier)
-    backend = job.endpoint and EndpointBackend(job.endpoint)
+    backend = None
+    if job.endpoint:
+        backend = EndpointBackend(job.endpoint)
     async with running(config, completion_message=completion_message, backend=backend) as run:
         job.record(run.store)
         if run.store.has_begun:

@@ -112,6 +112,13 @@ def hide_password() -> None:
         remember_secret(password.get_secret_value())
 
 
+def has_api_url() -> bool:
+    """Whether Prefect's settings name a server."""
+    from prefect.settings import get_current_settings
+
+    return bool(get_current_settings().api.url)
+
+
 def ui_address() -> str:
     """The address of Prefect's UI, without any login that the API's address holds."""
     from prefect.settings import get_current_settings

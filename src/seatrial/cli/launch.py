@@ -61,11 +61,9 @@ def serve(name: str, config: Path, overrides: Sequence[str], cron: str | None, z
 
 def show_ui(port: int) -> None:
     """Serve Prefect's UI for this user's runs until Ctrl-C. If the user has a server, only print its address."""
-    from prefect.settings import get_current_settings
+    from seatrial.flows.support.server import has_api_url, prefect_api
 
-    from seatrial.flows.support.server import prefect_api
-
-    has_own_server = bool(get_current_settings().api.url)
+    has_own_server = has_api_url()
     with suppress(KeyboardInterrupt), prefect_api(ui_port=port):
         print(_how_to_log_in(), flush=True)
         if not has_own_server:

@@ -212,7 +212,12 @@ class Cluster:
             "read_chunk": self.files.read_chunk,
         }
         worker = ConnectedWorker(Link(reader, writer, handlers, silent_seconds()))
-        own = {"hello": self._greet, "offer_slot": self._take_slot, "call_back": self._call_back, "log": self._log}
+        own: Handlers = {
+            "hello": self._greet,
+            "offer_slot": self._take_slot,
+            "call_back": self._call_back,
+            "log": self._log,
+        }
         for name, handler in {**self._handlers, **own}.items():
             handlers[name] = partial(handler, worker)
         self._workers.connected.add(worker)

@@ -11,6 +11,7 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from seatrial.base.errors import SeatrialError
 from seatrial.base.lifeline import start_async_child
@@ -42,7 +43,8 @@ class LocalProcesses:
         """Returns the scheduler's address."""
         announced: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._keepers.append(asyncio.create_task(self._keep("scheduler", [], announced)))
-        await asyncio.wait([announced, *self._keepers], return_when=asyncio.FIRST_COMPLETED)
+        outcomes: list[asyncio.Future[Any]] = [announced, *self._keepers]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if self.problem:
             raise self.problem
         address = announced.result()

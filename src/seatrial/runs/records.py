@@ -138,7 +138,8 @@ class GroupResult:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "GroupResult":
         prefixes = {name: Prefix(**values[name]) for name in ("prefix", "solution") if name in values}
-        return cls(**values | prefixes)
+        fields: dict[str, Any] = values | prefixes
+        return cls(**fields)
 
 
 @dataclass(frozen=True)

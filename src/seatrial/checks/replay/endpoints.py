@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import override
+from typing import Any, override
 
 from seatrial.gateway.chat import ChatRequest
 from seatrial.gateway.endpoints.addresses import Address
@@ -28,7 +28,7 @@ class RecordedEndpoint(Endpoint):
     async def complete(self, request: ChatRequest, sampling: Sampling, patience: Patience | None = None) -> Completion:
         turn = next(self._turns)
         reply = _reply_in(turn.text.reply, has_tools=bool(request.tools))
-        extras = tuple({} for _ in reply.calls)
+        extras: tuple[dict[str, Any], ...] = tuple({} for _ in reply.calls)
         return Completion(reply, turn.finish_reason, turn.prompt_length, turn.sampled_length, call_extras=extras)
 
 

@@ -64,7 +64,7 @@ class SchedulerClient:
         """Has Dask run `offer_slot`, on a `preferred` worker if one is there. Returns its exception, if any."""
         if not self._client or not self.is_connected:
             return None
-        future: Future[None] = self._client.submit(
+        future: Future[Any] = self._client.submit(
             offer_slot, *arguments, key=key, workers=preferred or None, allow_other_workers=bool(preferred)
         )
         try:

@@ -47,6 +47,8 @@ def security(certificates: Certificates) -> Security:
 class WithoutHttp:
     """For Dask's scheduler and worker, which would open an HTTP port that asks for no certificate."""
 
+    http_server: Any
+
     def start_http_server(self, *_: Any, **__: Any) -> None:
         self.http_server = SimpleNamespace()
 

@@ -33,7 +33,8 @@ from seatrial.runs.resuming.journal import TurnJournal
 from seatrial.runs.store import RunStore
 
 if TYPE_CHECKING:
-    from seatrial.cluster.driver import Cluster, ConnectedWorker
+    from seatrial.cluster.driver import Cluster
+    from seatrial.cluster.roster import ConnectedWorker
 
 logger = logging.getLogger(__name__)
 

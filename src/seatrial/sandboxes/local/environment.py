@@ -180,6 +180,6 @@ class LocalSandbox(JailedSandbox):
 def _fix_folder_times(root: Path) -> None:
     """Gives the root and the folders in it a fixed time. No command may have run yet, and no link is followed."""
     with os.scandir(root) as entries:
-        folders = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+        folders = [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
     for folder in (root, *folders):
         os.utime(folder, (_FOLDER_TIME, _FOLDER_TIME), follow_symlinks=False)

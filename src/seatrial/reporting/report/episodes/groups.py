@@ -148,7 +148,7 @@ def groups_of(run: RunRecords, episodes: Sequence[EpisodeSummary], split: TaskSp
 
 def _step_rounds(run: RunRecords) -> dict[str, Round]:
     """The finished step of each group that has one, by the group's name."""
-    rounds = {}
+    rounds: dict[str, Round] = {}
     for record in run.steps:
         batch = run.folder.batch(record["step"])
         if batch:

@@ -69,7 +69,7 @@ def _by_priority(
     yield from (task.pair for task in wanted)
     yield from take_turns(_each_episode(reversed(task.groups)) for task in wanted)
 
-    queues = [
+    queues: list[Iterable[tuple[Bundle, ...]]] = [
         batched([task.pair for task in tasks if tag in task.tags], count) for tag, count in _TURNS_OF_FILTER.items()
     ]
     queues.append(batched(take_turns([[each] for each in reversed(task.flagged)] for task in tasks if task.flagged), 1))
