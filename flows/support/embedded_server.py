@@ -23,11 +23,6 @@ _START_SECONDS = 300
 """How long the server may take to start. Its first start on a machine also creates the database."""
 _SHUTDOWN_SECONDS = 5
 """How long the server may take to write its last events before it is ended by force."""
-_BATCHED_WRITES = {
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
-}
-"""The server records the stages' states once a second. By default, each state takes a transaction of its own."""
 
 
 def server_log(home: Path) -> Path:
@@ -48,7 +43,6 @@ def embedded_server(variables: dict[str, str], home: Path, password: str, ui_por
     command = [sys.executable, "-P", "-m", __name__, str(listener.fileno()), str(password_path)]
     env = {
         **SWITCHES,
-        **_BATCHED_WRITES,
         **os.environ,
         **variables,
         "PREFECT_SERVER_API_AUTH_STRING": password,
