@@ -84,6 +84,7 @@ def series(address, tmp_path_factory):
         return [first, second]
 
     login = {"PREFECT_API_URL": f"{address}/api", "PREFECT_API_AUTH_STRING": PASSWORD}
+    EventsWorker.drain_all()  # One that an earlier test has started would send these events to that test's server.
     with temporary_settings(login), simulating(TwoOfThree) as backends:
         folders = asyncio.run(run_flows())
         APILogWorker.drain_all()
