@@ -137,6 +137,7 @@ def test_a_short_key_is_hidden_and_does_not_change_what_an_error_means():
 async def test_a_key_that_the_server_echoes_is_hidden(monkeypatch, caplog):
     monkeypatch.setenv("SEATRIAL_ENDPOINT_KEY", KEY)
     caplog.set_level(logging.INFO)
+    caplog.set_level(logging.INFO, "httpx")  # Importing litellm raises its level.
     async with session_with(in_turn(f"I saw {KEY}", error(400, f"Bad header: Bearer {KEY}"))) as (session, server):
         assert (await session.complete(asking("a"))).reply.content == "I saw [secret]"
         with pytest.raises(RequestRefused):
